@@ -1,0 +1,46 @@
+"""Finding and loading configs, by path or by shipped name."""
+
+import os
+from pathlib import Path
+
+from mmengine import Config
+
+from retina_plugin.compat.config_bases import CONFIG_DIR, resolve_base
+from retina_plugin.errors import UserError
+
+
+def shipped_configs() -> list[str]:
+    """The names that commands accept in place of a config's path."""
+    paths = (path.relative_to(CONFIG_DIR) for path in CONFIG_DIR.rglob('*.py'))
+    return sorted(path.with_suffix('').as_posix() for path in paths if path.parts[0] != '_base_')
+
+
+def config_path(name: str | os.PathLike[str]) -> str:
+    """The file for a path, a shipped config's name, or `mmdet::folder/file.py`.
+
+    Raises:
+        UserError: There is no such config.
+    """
+    name = os.fspath(name)
+    if Path(name).is_file():
+        return name
+    if '::' in name:
+        return resolve_base(name, '')[0]
+    for shipped in shipped_configs():
+        if name.removesuffix('.py') in (shipped, Path(shipped).name):
+            return str(CONFIG_DIR / f'{shipped}.py')
+    names = '\n  '.join(shipped_configs())
+    raise UserError(f'There is no config {name}. Give a path, or one of these:\n  {names}')
+
+
+def load_config(name: str | os.PathLike[str]) -> Config:
+    """Load the config that `config_path` finds.
+
+    Raises:
+        UserError: It is missing, or it or one of its bases can't be read.
+    """
+    path = config_path(name)
+    try:
+        return Config.fromfile(path)
+    except Exception as error:  # A config is the user's program, so it can raise anything.
+        raise UserError(f'Could not load the config {path}: {error}') from error

@@ -1,0 +1,22 @@
+"""Flags that several commands share."""
+
+import argparse
+
+
+def positive_int(text: str) -> int:
+    """An argparse type for counts and sizes."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f'{text!r} is not a whole number above 0')
+    return int(text)
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how to read a data set."""
+    parser.add_argument(
+        '--format',
+        choices=('coco', 'voc', 'csv', 'yolo'),
+        type=str.lower,
+        help="the data's format, where its path leaves that open",
+    )
+    parser.add_argument('--images', metavar='DIR', help='the folder that holds the images')
+    parser.add_argument('--val-data', metavar='PATH', help='another data set to validate on')

@@ -1,0 +1,52 @@
+"""Fault: MMEngine can't load weights from the Hugging Face Hub, or from a safetensors file.
+
+Adds `hf://OWNER/MODEL` and `*.safetensors` as checkpoint names.
+"""
+
+import os
+from typing import Any
+
+from mmengine.runner import CheckpointLoader
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from retina_plugin.errors import UserError
+
+OTHER_WEIGHTS = (
+    'To use a local file, add:\n'
+    '  --cfg-options model.backbone.init_cfg.checkpoint=FILE   (.safetensors or .pth)\n'
+    'To start from scratch, add:\n'
+    '  --cfg-options model.backbone.init_cfg=None model.backbone.frozen_stages=-1 '
+    'model.backbone.norm_eval=False'
+)
+
+
+def load_from_safetensors(filename: str, map_location: Any = None) -> dict[str, Tensor]:
+    """Read a local safetensors file."""
+    try:
+        return load_file(os.path.expanduser(filename))
+    except (OSError, SafetensorError) as error:
+        raise UserError(f'Could not read the weights {filename}: {error}') from error
+
+
+def load_from_hub(filename: str, map_location: Any = None) -> dict[str, Tensor]:
+    """Read an ImageNet model's weights, without its classifier, through the Hub's cache."""
+    import huggingface_hub
+
+    repository = filename.removeprefix('hf://')
+    try:
+        path = huggingface_hub.hf_hub_download(repository, 'model.safetensors')
+    except Exception as error:  # The client's errors share no base class.
+        raise UserError(
+            f'Could not download the weights {repository} ({type(error).__name__}).\n'
+            + OTHER_WEIGHTS
+        ) from error
+    weights = load_from_safetensors(path)
+    return {name: value for name, value in weights.items() if not name.startswith('fc.')}
+
+
+def install() -> None:
+    """Register both loaders. MMEngine matches a scheme as a regular expression."""
+    CheckpointLoader.register_scheme('hf://', load_from_hub, force=True)
+    CheckpointLoader.register_scheme(r'.*\.safetensors$', load_from_safetensors, force=True)
