@@ -1,0 +1,5 @@
+"""Scoring detections: COCO's AP, best thresholds, and the plots that explain them."""
+
+from retina_plugin.evaluation.metric import RetinaMetric
+
+__all__ = ['RetinaMetric']

@@ -1,0 +1,29 @@
+"""Choosing a font that can write a class's name."""
+
+import functools
+from pathlib import Path
+
+import matplotlib
+from matplotlib import font_manager
+
+DEFAULT_FONT = str(Path(matplotlib.get_data_path(), 'fonts', 'ttf', 'DejaVuSans.ttf'))
+
+
+def covers(font: str, text: str) -> bool:
+    """Whether the font file has a glyph for every character of `text`."""
+    face = font_manager.get_font(font)
+    return all(face.get_char_index(ord(char)) for char in text if char.isprintable())
+
+
+@functools.cache
+def font_for(text: str) -> str | None:
+    """DejaVu Sans if it covers `text`, else an installed font that does, else None."""
+    if covers(DEFAULT_FONT, text):
+        return DEFAULT_FONT
+    # Regular weights first. Matplotlib's own other fonts are for mathematics and placeholders.
+    entries = sorted(
+        (entry.style != 'normal', entry.weight != 400, entry.fname)
+        for entry in font_manager.fontManager.ttflist
+        if not entry.fname.startswith(matplotlib.get_data_path()) and Path(entry.fname).is_file()
+    )
+    return next((font for *_, font in entries if covers(font, text)), None)

@@ -1,0 +1,129 @@
+"""The registered metric."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mmdet.registry import METRICS
+from mmengine.evaluator import BaseMetric
+from mmengine.logging import print_log
+
+from retina_plugin.errors import UserError
+from retina_plugin.evaluation.records import ImageResult, result_of, to_xywh
+from retina_plugin.evaluation.scoring import COCO_IOUS, score
+from retina_plugin.files import write_json
+
+_ITEMS = ('mAP', 'mAP_50', 'mAP_75', 'mAP_s', 'mAP_m', 'mAP_l')
+
+
+@METRICS.register_module()
+class RetinaMetric(BaseMetric):
+    """COCO's box AP, with each class's AP and its best-F1 score threshold.
+
+    The labels are those that each sample carries, so they are the ones that the data set read,
+    in any format. That leaves `ann_file`, `backend_args` and `sort_categories` nothing to do.
+    `classwise` is always on, and `use_mp_eval` changes no result.
+
+    Args:
+        report_dir: Where to draw the PR curves and the confusion matrix. With it, a table by
+            class is logged, and precision, recall and F1 are returned too.
+        proposal_nums: The largest is how many detections of a class count in an image.
+        iou_thrs: The IoUs that AP is averaged over.
+        format_only: Write the detections and score nothing.
+        outfile_prefix: Write the detections to `<outfile_prefix>.bbox.json`.
+
+    Raises:
+        UserError: A value asks for something other than box AP.
+    """
+
+    default_prefix = 'coco'
+
+    def __init__(
+        self,
+        report_dir: str | None = None,
+        ann_file: str | None = None,
+        metric: str | Sequence[str] = 'bbox',
+        classwise: bool = True,
+        proposal_nums: Sequence[int] = (100, 300, 1000),
+        iou_thrs: float | Sequence[float] | None = None,
+        metric_items: Sequence[str] | None = None,
+        format_only: bool = False,
+        outfile_prefix: str | None = None,
+        backend_args: dict[str, Any] | None = None,
+        collect_device: str = 'cpu',
+        prefix: str | None = None,
+        sort_categories: bool = False,
+        use_mp_eval: bool = False,
+    ) -> None:
+        super().__init__(collect_device=collect_device, prefix=prefix)
+        if ([metric] if isinstance(metric, str) else list(metric)) != ['bbox']:
+            raise UserError(f"RetinaMetric scores metric='bbox', not {metric!r}. Use CocoMetric.")
+        if unknown := [item for item in metric_items or () if item not in _ITEMS]:
+            raise UserError(f'RetinaMetric has no metric_items {unknown}. Use CocoMetric.')
+        if format_only and not outfile_prefix:
+            raise UserError('format_only needs outfile_prefix, to say where the detections go.')
+        ious = COCO_IOUS if iou_thrs is None else iou_thrs
+        self.ious = [ious] if isinstance(ious, int | float) else list(ious)
+        if not self.ious or not all(0 < iou <= 1 for iou in self.ious):
+            raise UserError(f'iou_thrs must be above 0 and at most 1, not {iou_thrs}.')
+        self.report_dir = report_dir
+        self.max_detections = max(proposal_nums)
+        self.items = tuple(metric_items or _ITEMS)
+        self.format_only = format_only
+        self.outfile_prefix = outfile_prefix
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
+        """Keep a batch's labels and detections, both in the original images' pixels."""
+        self.results += [result_of(each, needs_truth=not self.format_only) for each in data_samples]
+
+    def compute_metrics(self, results: list[ImageResult]) -> dict[str, float]:
+        """Score every image. As in COCO, an AP is -1 where there was nothing to find.
+
+        A class with no labelled box has no keys, and one that was never found has no threshold.
+        """
+        classes = list(self.dataset_meta['classes'])
+        _check_labels(results, len(classes))
+        if self.outfile_prefix:
+            self._write_detections(results, len(classes))
+        if self.format_only:
+            return {}
+        if not results:
+            raise UserError('There are no images to score.')
+        scores = score(results, len(classes), self.ious, self.max_detections)
+        if not scores.classes:
+            message = 'These images have no labelled boxes, so AP is undefined (-1).'
+            print_log(message, 'current', logging.WARNING)
+        metrics = {f'bbox_{item}': scores.summary[item] for item in self.items}
+        columns = ['threshold', 'precision', 'recall', 'f1'] if self.report_dir else ['threshold']
+        for label, each in scores.classes.items():
+            metrics[f'bbox_AP/{classes[label]}'] = each.ap
+            if best := each.curve.best():
+                metrics |= {f'{key}/{classes[label]}': getattr(best, key) for key in columns}
+        if self.report_dir:
+            # Imported here so that training doesn't load the plotting code.
+            from retina_plugin.evaluation.report import write_report
+
+            write_report(results, scores, classes, Path(self.report_dir))
+        return metrics
+
+    def _write_detections(self, results: list[ImageResult], num_classes: int) -> None:
+        ids = self.dataset_meta.get('category_ids') or range(num_classes)
+        detections = [
+            dict(image_id=result.image_id, bbox=box, score=value, category_id=ids[label])
+            for result in results
+            for box, value, label in zip(
+                to_xywh(result.boxes).tolist(), result.scores.tolist(), result.labels.tolist()
+            )
+        ]
+        write_json(f'{self.outfile_prefix}.bbox.json', detections)
+
+
+def _check_labels(results: list[ImageResult], num_classes: int) -> None:
+    for result in results:
+        for source, labels in (('model', result.labels), ('data', result.truth.labels)):
+            if labels.max(initial=0) >= num_classes:
+                raise UserError(
+                    f'The {source} has at least {labels.max() + 1} classes, but the data set names '
+                    f'{num_classes}. Make num_classes and metainfo.classes agree.'
+                )

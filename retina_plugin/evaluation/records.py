@@ -1,0 +1,94 @@
+"""One image's labelled boxes and detections, as plain arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from retina_plugin.errors import UserError
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Labelled boxes, (N, 4) xyxy in the original image's pixels. The other arrays are (N,)."""
+
+    boxes: np.ndarray
+    labels: np.ndarray
+    ignored: np.ndarray  # Finding it earns nothing and missing it costs nothing.
+    crowd: np.ndarray  # Ignored, and so is every detection that lies inside it.
+    areas: np.ndarray  # Decides small, medium or large.
+
+
+@dataclass(frozen=True)
+class ImageResult:
+    """What was labelled in an image, and the (M, 4) xyxy boxes that were found in it."""
+
+    image_id: int | str
+    truth: Truth
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+
+def result_of(sample: Mapping[str, Any], *, needs_truth: bool = True) -> ImageResult:
+    """Read a `DetDataSample.to_dict()`.
+
+    Raises:
+        UserError: It carries no annotations, and `needs_truth` is set.
+    """
+    found = sample['pred_instances']
+    boxes = _floats(found['bboxes']).reshape(-1, 4)
+    # pycocotools would match a NaN box to anything. An empty box matches nothing.
+    boxes = np.where(np.isfinite(boxes).all(axis=1, keepdims=True), boxes, 0.0)
+    return ImageResult(
+        image_id=sample.get('img_id', 0),
+        truth=_truth(_instances(sample) if needs_truth else []),
+        boxes=boxes,
+        scores=_floats(found['scores']),
+        labels=_floats(found['labels']).astype(np.int64),
+    )
+
+
+def _floats(values: Any) -> np.ndarray:
+    values = getattr(values, 'tensor', values)  # HorizontalBoxes
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu().float()  # numpy has no bfloat16.
+    return np.asarray(values, dtype=np.float64)
+
+
+def _instances(sample: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if 'instances' in sample:
+        return sample['instances']
+    if 'bboxes' not in sample.get('gt_instances', {}):
+        raise UserError(
+            'RetinaMetric was given images without their annotations. Use RetinaDataset, or add '
+            "'instances' to the meta_keys of the test pipeline's PackDetInputs."
+        )
+    return [
+        dict(bbox=box, bbox_label=label, ignore_flag=ignored)
+        for key, ignored in (('gt_instances', False), ('ignored_instances', True))
+        if 'bboxes' in sample.get(key, {})
+        for box, label in zip(_floats(sample[key]['bboxes']), _floats(sample[key]['labels']))
+    ]
+
+
+def _truth(instances: list[dict[str, Any]]) -> Truth:
+    boxes = np.array([each['bbox'] for each in instances], dtype=np.float64).reshape(-1, 4)
+    ignored = np.array([each.get('ignore_flag', 0) for each in instances], dtype=bool)
+    # Stock data sets keep no iscrowd, and stock scoring takes whatever is ignored for a crowd.
+    crowd = np.array([each.get('iscrowd', flag) for each, flag in zip(instances, ignored)], bool)
+    stated = np.array([each.get('area') or 0 for each in instances], dtype=np.float64)
+    return Truth(
+        boxes=boxes,
+        labels=np.array([each['bbox_label'] for each in instances], dtype=np.int64),
+        ignored=ignored | crowd,
+        crowd=crowd,
+        areas=np.where(stated > 0, stated, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)),
+    )
+
+
+def to_xywh(boxes: np.ndarray) -> np.ndarray:
+    """(N, 4) corners to COCO's corner and size."""
+    return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
