@@ -1,0 +1,94 @@
+"""The quick checks before step 1."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+from mmengine.logging import print_log
+
+from retina_plugin.data.findings import Finding, Findings, Severity
+from retina_plugin.data.loading import DataSet
+from retina_plugin.data.records import Kind, Split
+from retina_plugin.errors import UserError
+
+_LOST = ('missing_image', 'damaged_image')
+
+
+def preflight(data: DataSet, splits: Iterable[str]) -> None:
+    """Open every image of `splits` and log the findings. Call it before building datasets.
+
+    Raises:
+        UserError: Training or testing on these splits can't go ahead.
+    """
+    splits = list(splits)
+    findings = examine(data, splits)
+    wanted = {None, *splits, *map(data.given_name, splits)}
+    log_findings(data, (finding for finding in findings if finding.split in wanted))
+    for finding in findings:
+        if finding.severity is Severity.ERROR:
+            raise UserError('\n'.join(finding.examples))
+
+
+def examine(data: DataSet, splits: Sequence[str]) -> Findings:
+    """What loading found, and what stands in the way of using `splits`."""
+    present = [name for name in splits if name in data.splits]
+    data.open_images(present)
+    findings = Findings(data.findings)
+    for problem in dict.fromkeys(obstacle(data, name) for name in splits):
+        if problem:
+            findings.add('cannot_train', None, problem)
+    if 'train' in present:
+        boxes = data.splits['train'].boxes
+        counts = np.bincount(boxes.label[boxes.kind == Kind.OBJECT], minlength=len(data.classes))
+        unseen = [name for name, count in zip(data.classes, counts) if not count]
+        findings.add_many('untrained_class', None, len(unseen), map(repr, unseen))
+    files = {name: _real_paths(split) for name, split in data.given.items()}
+    for first, second in combinations(files, 2):
+        shared = sorted(files[first] & files[second])
+        examples = (f'{path} is also in {first}' for path in shared)
+        findings.add_many('shared_image', second, len(shared), examples)
+    return findings
+
+
+def obstacle(data: DataSet, name: str) -> str | None:
+    """Why the split `name` can't be used, if it can't."""
+    try:
+        split = data.split(name)
+    except UserError as error:
+        return str(error)
+    given = data.given_name(name)
+    lost = [one for one in data.findings if one.kind in _LOST and one.split == given]
+    count, kept = sum(finding.count for finding in lost), len(data.given[given])
+    if count > kept:  # Then the folder is wrong, or the download unfinished.
+        examples = '; '.join(example for finding in lost for example in finding.examples[:3])
+        return (
+            f'{count:,} of the {count + kept:,} images of {data.path} ({given}) are missing or '
+            f'damaged, such as {examples}. If they are elsewhere, give their folder with --images.'
+        )
+    if (split.boxes.kind == Kind.OBJECT).any():
+        return None
+    if name == 'val' and data.seeded_from:
+        return (
+            f'{data.path} has too few images with objects to hold any out for validation. '
+            'Add some, or give --val-data.'
+        )
+    return f'{data.path} has no usable boxes in its {given} split ({len(split):,} images).'
+
+
+def log_findings(data: DataSet, findings: Iterable[Finding]) -> None:
+    """Write the findings to MMEngine's log. Errors are left to whoever raises them."""
+    data.logged = True
+    for finding in findings:
+        if finding.severity is not Severity.ERROR:
+            warning = finding.severity is Severity.WARNING
+            text = finding.describe(10 if warning else 2)
+            print_log(text, logger='current', level=logging.WARNING if warning else logging.INFO)
+
+
+def _real_paths(split: Split) -> set[str]:
+    real_folder = cache(os.path.realpath)
+    parts = map(os.path.split, split.images.path)
+    return {os.path.join(real_folder(folder), name) for folder, name in parts}

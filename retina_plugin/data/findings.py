@@ -1,0 +1,119 @@
+"""What was noticed in a data set, grouped by kind and split."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import islice
+
+MAX_EXAMPLES = 200
+
+
+class Severity(str, Enum):
+    """Only an error stops training."""
+
+    ERROR = 'error'
+    WARNING = 'warning'
+    NOTE = 'note'
+
+
+_E, _W, _N = Severity
+
+KINDS: dict[str, tuple[Severity, str]] = {
+    'refused': (_E, 'The data could not be read'),
+    'cannot_train': (_E, 'Training cannot go ahead'),
+    'invalid_box': (_W, 'Dropped boxes that have no area, are inverted or are not numbers'),
+    'outside_box': (_W, 'Dropped boxes that lie wholly outside their image'),
+    'unit_box': (_W, 'Dropped boxes with coordinates in 0..1 among boxes in pixels'),
+    'orphan_box': (_W, 'Dropped boxes whose image is not listed'),
+    'boxless_object': (_W, 'Dropped objects that have no box'),
+    'thin_box': (_W, 'Boxes thinner than a pixel are scored but not trained on'),
+    'overhanging_box': (_N, 'Boxes reach past the edge of their image and are kept'),
+    'ignored_box': (_N, 'Crowd and difficult boxes are ignored in training and in scoring'),
+    'scored_box': (_N, 'Boxes have a score below 1, which is their soft target'),
+    'polygon': (_N, 'Polygons are read as the boxes around them'),
+    'missing_image': (_W, 'Left out images that were not found'),
+    'damaged_image': (_W, 'Left out images that are empty, truncated or not images'),
+    'renamed_image': (_N, 'Images were found under another folder, letter case or extension'),
+    'size_mismatch': (_W, "Declared sizes differ from the file's; boxes are read in its pixels"),
+    'exif_applied': (_N, 'Images are turned as their EXIF tag says'),
+    'exif_ignored': (_N, 'EXIF rotation is ignored where the declared size fits the stored pixels'),
+    'dark_image': (_W, '16-bit images use little of their range and load nearly black: rescale'),
+    'background_image': (_N, 'Images with no objects are kept as background'),
+    'repeated_image': (_W, 'Images are listed more than once'),
+    'shared_image': (_W, 'Images are in two splits, which flatters the score'),
+    'unlabelled_image': (_W, 'Left out images that have no annotation file'),
+    'missing_annotation': (_W, 'Left out listed images that have no annotation file'),
+    'unused_file': (_W, 'Files were not read, as they belong to no split or no image'),
+    'skipped_row': (_N, 'Skipped rows that are not annotations'),
+    'missing_split': (_W, 'Splits are named but were not found'),
+    'super_category': (_N, 'Left out unused categories that only group the others'),
+    'merged_class': (_W, 'Class names were read as one class'),
+    'untrained_class': (_W, 'Classes have no training boxes'),
+    'seeded_split': (_N, 'There is no validation split, so a seeded one was made'),
+    'conflicting_box': (_W, 'The same box is given under two classes'),
+    'duplicate_box': (_W, 'The same box is given twice'),
+    'crowded_image': (_W, "Images have more boxes than the model's max_per_img, which caps recall"),
+    'unreached_box': (_W, 'Boxes get no anchor, so nothing is trained to find them'),
+    'poor_coverage': (_W, 'Many boxes have no anchor at the positive threshold'),
+    'class_count': (_N, "The config's num_classes is not the data's; --data sets it"),
+}
+
+
+@dataclass
+class Finding:
+    """`count` cases of one kind, with up to `MAX_EXAMPLES` of them named."""
+
+    kind: str
+    split: str | None
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    @property
+    def severity(self) -> Severity:
+        return KINDS[self.kind][0]
+
+    @property
+    def message(self) -> str:
+        return KINDS[self.kind][1]
+
+    def describe(self, examples: int = 5) -> str:
+        """A heading, then an indented line for each of the first `examples`."""
+        scope = f' ({self.count:,} in {self.split})' if self.split else ''
+        lines = [f'{self.message}{scope}:', *self.examples[:examples]]
+        if self.count > len(lines) - 1:
+            lines.append(f'and {self.count - len(lines) + 1:,} more')
+        return '\n    '.join(printable(line) for line in lines)
+
+    def as_dict(self) -> dict:
+        return {'severity': self.severity.value, 'message': self.message, **vars(self)}
+
+
+class Findings:
+    """A growing collection that iterates from the most to the least severe."""
+
+    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+        self._groups: dict[tuple[str, str | None], Finding] = {}
+        for finding in findings:
+            self.add_many(finding.kind, finding.split, finding.count, finding.examples)
+
+    def add(self, kind: str, split: str | None, example: str) -> None:
+        self.add_many(kind, split, 1, [example])
+
+    def add_many(self, kind: str, split: str | None, count: int, examples: Iterable[str]) -> None:
+        """Add `count` cases. Only as many of `examples` as are kept are evaluated."""
+        if count:
+            finding = self._groups.setdefault((kind, split), Finding(kind, split))
+            finding.count += int(count)
+            finding.examples.extend(islice(examples, MAX_EXAMPLES - len(finding.examples)))
+
+    def __iter__(self) -> Iterator[Finding]:
+        order = list(Severity)
+        return iter(sorted(self._groups.values(), key=lambda one: order.index(one.severity)))
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name can't drive a terminal."""
+    return ''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,169 @@
+"""Pascal VOC: the devkit layout, or just XML files and images.
+
+Coordinates are taken as written. The devkit counts from 1, but most tools that write this format
+count from 0, and nothing in a file says which.
+"""
+
+import os
+import re
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from retina_plugin.data import limits
+from retina_plugin.data.finder import ImageFinder
+from retina_plugin.data.layout import ALL, Source, first_bytes, is_image, split_named
+from retina_plugin.data.progress import progress
+from retina_plugin.data.records import Draft, Kind
+from retina_plugin.data.text import parse_number, read_lines, tidy_name
+from retina_plugin.errors import UserError
+
+DESCRIPTION = 'Pascal VOC XML files'
+SUFFIXES = ('.xml',)
+
+_CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
+_FLAGS = {'1': True, '1.0': True, 'true': True, 'yes': True}
+_FLAGS |= dict.fromkeys(('', '0', '0.0', 'false', 'no', 'unspecified'), False)
+
+
+def find(source: Source) -> list[Path]:
+    """Every XML file in a folder where at least one is an annotation."""
+    tag = re.compile(rb'<annotation[\s>]', re.IGNORECASE)
+    folders = _by_folder(source.files(*SUFFIXES)).values()
+    chosen = (files for files in folders if any(tag.search(first_bytes(one)) for one in files))
+    return [file for files in chosen for file in files]
+
+
+def read(source: Source, files: list[Path]) -> dict[str, Draft]:
+    finder = cache(lambda folder, split: ImageFinder(source, folder, split))
+    drafts: dict[str, Draft] = {}
+    found: set[str] = set()
+    for split, members in _sort_into_splits(source, files).items():
+        draft = drafts[split] = Draft('object')
+        for file in progress(f'Reading {split} annotations', members):
+            root = _parse(file)
+            if root.tag == 'annotation':
+                image = _find_image(finder(file.parent, split), file, root)
+                found.add(image)
+                _add(source, split, draft, file, root, image)
+            elif file == source.path:
+                raise UserError(f'{file} is not Pascal VOC: its root is <{root.tag}>.')
+            else:
+                source.findings.add('unused_file', None, f'{file} is not a VOC annotation')
+    if source.path.is_dir():
+        _note_unlabelled(source, found, {file.stem for file in files})
+    return drafts
+
+
+def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
+    folders = defaultdict(list)
+    for file in files:
+        folders[file.parent].append(file)
+    return folders
+
+
+def _sort_into_splits(source: Source, files: list[Path]) -> dict[str, list[Path]]:
+    """By the devkit's lists if there are any, and otherwise by folder name."""
+    splits: dict[str, list[Path]] = defaultdict(list)
+    loose: list[Path] = []
+    for folder, members in _by_folder(files).items():
+        is_dir = source.path.is_dir()
+        lists = _split_lists(folder) if is_dir else {}
+        if not lists:
+            split = source.split_of(folder) if is_dir else None
+            (splits[split] if split else loose).extend(members)
+            continue
+        by_stem, listed = {file.stem: file for file in members}, set()
+        for split, path in lists.items():
+            for number, line in read_lines(path):
+                name = line.replace('\\', '/').rpartition('/')[2]
+                file = by_stem.get(name) or by_stem.get(os.path.splitext(name)[0])
+                if file:
+                    splits[split].append(file)
+                    listed.add(file)
+                else:
+                    where = f'{path}, line {number}: {line}'
+                    source.findings.add('missing_annotation', split, where)
+        loose += [file for file in members if file not in listed]
+    if not splits:
+        return {source.split or ALL: loose}
+    source.findings.add_many('unused_file', None, len(loose), map(str, loose))
+    return splits
+
+
+def _split_lists(annotations: Path) -> dict[str, Path]:
+    """ImageSets/Main/train.txt and its kin. Lists for one class, like cat_train.txt, are not."""
+    for parent in (annotations.parent, annotations):
+        for pattern in ('[Ii]mage[Ss]ets/[Mm]ain/*.txt', '[Ii]mage[Ss]ets/*.txt'):
+            paths = {path.stem.lower(): path for path in sorted(parent.glob(pattern))}
+            trainval = paths.pop('trainval', None)
+            lists = {
+                split: path
+                for stem, path in paths.items()
+                if stem.isalpha() and (split := split_named(stem)) and read_lines(path)
+            }
+            if trainval and 'train' not in lists:
+                lists['train'] = trainval
+                lists.pop('val', None)  # It is part of trainval, so it is not held out.
+            if lists:
+                return lists
+    return {}
+
+
+def _parse(file: Path) -> Element:
+    limits.refuse_large_file(file, limits.MAX_SMALL_FILE)
+    try:
+        root = ElementTree.parse(file).getroot()
+    except DefusedXmlException:
+        raise UserError(f'{file} declares XML entities, which are refused. Remove them.') from None
+    except (ParseError, ValueError, LookupError) as error:
+        raise UserError(f'{file} is not valid XML: {error}.') from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition('}')[2].lower()
+    return root
+
+
+def _find_image(finder: ImageFinder, file: Path, root: Element) -> str:
+    """The file's own name comes first: <filename> goes stale when a pair is renamed."""
+    written = _text(root, 'filename')
+    if Path(written).stem == file.stem and is_image(written):
+        return finder.find(written)
+    return finder.search(file.stem, any_suffix=True) or finder.find(written or f'{file.stem}.jpg')
+
+
+def _add(source: Source, split: str, draft: Draft, file: Path, root: Element, image: str) -> None:
+    sides = (_text(root, 'size/width'), _text(root, 'size/height'))
+    width, height = (parse_number(side or '0', f'{file}, <size>') for side in sides)
+    row = draft.add_image(image, str(file), width, height)
+    for number, entry in enumerate(root.iterfind('object'), 1):
+        where = f'{file}, object {number}'
+        if entry.find('bndbox') is None:
+            source.findings.add('boxless_object', split, where)
+            draft.dropped += 1
+            continue
+        name, difficult = tidy_name(_text(entry, 'name')), _text(entry, 'difficult').lower()
+        if not name:
+            raise UserError(f'{where} has no <name>.')
+        if difficult not in _FLAGS:
+            raise UserError(f'{where}: <difficult> must be 0 or 1, not {difficult!r}.')
+        xyxy = tuple(
+            parse_number(_text(entry, f'bndbox/{tag}'), f'{where}, <{tag}>') for tag in _CORNERS
+        )
+        kind = Kind.DIFFICULT if _FLAGS[difficult] else Kind.OBJECT
+        draft.add_box(row, draft.label(name), xyxy, number, kind=kind)
+
+
+def _text(element: Element, path: str) -> str:
+    return (element.findtext(path) or '').strip()
+
+
+def _note_unlabelled(source: Source, found: set[str], stems: set[str]) -> None:
+    """An image with no XML file may be full of objects, so it can't serve as background."""
+    for folder in sorted({os.path.dirname(path) for path in found if os.path.isfile(path)}):
+        for name in sorted(filter(is_image, os.listdir(folder))):
+            path = os.path.join(folder, name)
+            if path not in found and Path(name).stem not in stems and not name.startswith('.'):
+                source.findings.add('unlabelled_image', None, path)
