@@ -1,0 +1,27 @@
+# Stock RetinaNet on COCO, with this package's data reader, scoring and training safeguards.
+_base_ = 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'
+
+custom_imports = dict(imports=['retina_plugin'])
+runner_type = 'RetinaRunner'
+
+# Images with no objects stay in, as background examples.
+train_dataloader = dict(dataset=dict(type='RetinaDataset', filter_cfg=None))
+val_dataloader = dict(dataset=dict(type='RetinaDataset'))
+test_dataloader = dict(dataset=dict(type='RetinaDataset'))
+val_evaluator = dict(_delete_=True, type='RetinaMetric')
+test_evaluator = dict(_delete_=True, type='RetinaMetric')
+
+train_cfg = dict(type='ResumableEpochLoop')
+optim_wrapper = dict(type='GuardedOptimWrapper')
+auto_scale_lr = dict(enable=True)
+fit_warmup = True  # Warm-up takes at most a tenth of the run.
+
+default_hooks = dict(
+    checkpoint=dict(type='SafeCheckpointHook', max_keep_ckpts=3),
+    divergence=dict(type='DivergenceHook'),
+    interrupt=dict(type='InterruptHook'),
+    val_loss=dict(type='ValLossHook'),
+    best_model=dict(type='BestModelHook'),
+    curves=dict(type='CurvesHook'),
+)
+env_cfg = dict(dist_cfg=dict(timeout=600))  # Seconds that a rank waits for a silent one.

@@ -1,0 +1,224 @@
+"""The runner behind `retina train` and `retina test`."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config, DefaultScope, MessageHub, MMLogger, dist
+from mmengine.device import get_device
+from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
+from mmengine.optim import OptimWrapper
+from mmengine.registry import RUNNERS
+from mmengine.runner import Runner
+from mmengine.visualization import Visualizer
+from torch import nn
+
+from retina_plugin.compat.hub_weights import OTHER_WEIGHTS
+from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.engine import data_checks, launch, resume, schedule, stored_config
+from retina_plugin.engine.checkpoint_hook import SafeCheckpointHook
+from retina_plugin.engine.console import QuickConfig, shorten_console
+from retina_plugin.engine.interrupt import InterruptHook
+from retina_plugin.engine.lookup import bare_model, hooks_of
+from retina_plugin.engine.model_file import require_known_version
+from retina_plugin.engine.safeguards import add_safeguards
+from retina_plugin.engine.weights import classes_in, fit_weights, weights_in
+from retina_plugin.errors import UserError
+
+
+# In MMEngine's own registry, because that is where stock tools/train.py looks.
+@RUNNERS.register_module()
+class RetinaRunner(Runner):
+    """MMEngine's Runner with this package's safeguards, for any MMDetection config.
+
+    Besides stock's values, `resume='auto'` resumes if there is a checkpoint and otherwise starts
+    from `load_from`.
+    """
+
+    resumed_from: str | None = None
+    plan: dict[str, Any] | None = None  # What the schedule depends on. Checkpoints record it.
+    _opened: dict[str, Any] | None = None  # The checkpoint to resume or start from, once read.
+
+    @classmethod
+    def from_cfg(cls, cfg: Any) -> 'RetinaRunner':
+        cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
+        object.__setattr__(cfg, '__class__', QuickConfig)
+        add_safeguards(cfg)
+        return super().from_cfg(cfg)
+
+    def setup_env(self, env_cfg: dict[str, Any]) -> None:
+        if self.distributed and not dist.is_distributed():
+            launch.require_launcher(self.launcher)
+            if get_device() == 'cpu':
+                launch.join_on_cpu(self.launcher, env_cfg.get('dist_cfg', {}))
+        super().setup_env(env_cfg)
+        # These are kept by name for the life of the process, so a second run would get the first's.
+        for kind in (DefaultScope, MessageHub, MMLogger):
+            for name in [name for name in kind._instance_dict if name.endswith(self.timestamp)]:
+                del kind._instance_dict[name]
+        for visualizer in Visualizer._instance_dict.values():
+            if type(visualizer) is not Visualizer:
+                type(visualizer)._instance_dict.clear()
+        Visualizer._instance_dict.clear()
+
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        logger = super().build_logger(*args, **kwargs)
+        shorten_console(logger)
+        return logger
+
+    def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
+        if not self.distributed or get_device() != 'cpu' or model_wrapper_cfg is not None:
+            return super().wrap_model(model_wrapper_cfg, model)
+        return MMDistributedDataParallel(
+            module=revert_sync_batchnorm(model),
+            broadcast_buffers=False,
+            find_unused_parameters=self.cfg.get('find_unused_parameters', False),
+        )
+
+    def train(self) -> nn.Module:
+        stages = ('train', 'val')
+        data_checks.require_data(self.cfg, stages)
+        self._open_checkpoint()
+        data_checks.preflight(self.cfg, stages)
+        classes = data_checks.classes_of(self.train_dataloader.dataset)
+        data_checks.require_class_count(self.cfg.get('model'), classes)
+        self._fit_schedule()
+        self.logger.info(
+            f'Training on {len(self.train_dataloader.dataset)} images of {len(classes)} classes '
+            f'for {self.max_iters} steps, on {self.world_size} x {get_device()}. '
+            f'Full log: {self.logger.log_file}'
+        )
+        try:
+            return super().train()
+        finally:
+            for hook in hooks_of(self, InterruptHook):
+                hook.release()
+
+    def test(self) -> dict[str, Any]:
+        data_checks.require_data(self.cfg, ('test',))
+        data_checks.preflight(self.cfg, ('test',))
+        classes = data_checks.classes_of(self.test_dataloader.dataset)
+        data_checks.require_class_count(self.cfg.get('model'), classes)
+        return super().test()
+
+    def _open_checkpoint(self) -> None:
+        """Read it before the loaders are built, as they need a resumed run's seed."""
+        found: list[Any] = [None]
+        if self._resume and self.rank == 0:
+            try:
+                found = [self._find_resumable()]
+            except UserError as error:
+                found = [error]
+        dist.broadcast_object_list(found)  # Other nodes need not see rank 0's disk.
+        if isinstance(found[0], UserError):
+            raise found[0]
+        if found[0] is not None:
+            self.resumed_from, self._opened = found[0]
+            if (seed := found[0][1]['meta'].get('seed')) is not None:
+                self._randomness_cfg = {**self._randomness_cfg, 'seed': seed}
+                self.set_randomness(**self._randomness_cfg)
+            return
+        if self._resume:
+            self.logger.info(f'No checkpoint to resume in {self.work_dir}: starting a new run.')
+        self._resume = False
+        if self._load_from:
+            self._opened = load_checkpoint(self._load_from)
+
+    def _find_resumable(self) -> tuple[str, dict[str, Any]] | None:
+        if self._load_from and self._resume != 'auto':
+            return self._load_from, resume.open_resumable(self._load_from)
+        hooks = hooks_of(self, SafeCheckpointHook)
+        saved = hooks[0].folder(self).saved() if hooks else []
+        pointer = Path(self.work_dir, 'last_checkpoint')
+        if not saved and pointer.exists():  # Another hook, or another naming scheme, wrote them.
+            saved = [Path(pointer.read_text().strip())]
+        return resume.open_newest(saved)
+
+    def _fit_schedule(self) -> None:
+        per_epoch = len(self.train_dataloader)
+        if self.param_schedulers is not None:
+            fit_warmup = self.cfg.get('fit_warmup', False)
+            written = schedule.as_list(self.param_schedulers)
+            self.param_schedulers = schedule.fit_to_run(
+                written, per_epoch, self.max_iters, fit_warmup=fit_warmup
+            )
+            if self.param_schedulers != written:
+                self.logger.info(
+                    f'Schedule fitted to the run: {stored_config.plain(self.param_schedulers)}'
+                )
+        self.plan = dict(
+            steps=self.max_iters,
+            steps_per_epoch=per_epoch,
+            schedule=stored_config.plain(self.param_schedulers),
+        )
+
+    def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: Any = None) -> None:
+        per_rank = self.cfg.train_dataloader.get('batch_size', 1)
+        accumulated = optim_wrapper._accumulative_counts
+        batch = per_rank * self.world_size * accumulated
+        written = optim_wrapper.optimizer.defaults['lr']
+        parts = f'{per_rank} per rank x {self.world_size} ranks x {accumulated} accumulated'
+        message = f'Total batch {batch} ({parts}). Learning rate {written:.4g}'
+        if auto_scale_lr and auto_scale_lr.get('enable'):
+            base = auto_scale_lr['base_batch_size']
+            factor, rule = schedule.lr_factor(optim_wrapper.optimizer, batch, base)
+            for group in optim_wrapper.param_groups:
+                group['lr'] *= factor
+            message += (
+                f' at batch {base}, scaled to {written * factor:.4g} by the {rule} rule for '
+                f'{type(optim_wrapper.optimizer).__name__}.'
+            )
+        else:
+            message += ', as written (--auto-scale-lr fits it to the batch).'
+        self.logger.info(message)
+        if self.plan is not None:
+            self.plan.update(batch=batch, rates=[g['lr'] for g in optim_wrapper.param_groups])
+
+    def _init_model_weights(self) -> None:
+        backbone = getattr(bare_model(self), 'backbone', None)
+        if self._opened is not None and hasattr(backbone, 'is_init'):
+            given = weights_in(self._opened, self.resumed_from or self._load_from)
+            # Don't download ImageNet weights only to overwrite them.
+            backbone.is_init = all(
+                f'backbone.{name}' in given and given[f'backbone.{name}'].shape == value.shape
+                for name, value in backbone.named_parameters()
+            )
+        try:
+            super()._init_model_weights()
+        except OSError as error:
+            raise UserError(
+                f'Could not load the starting weights: {error}\n{OTHER_WEIGHTS}'
+            ) from None
+
+    def load_or_resume(self) -> None:
+        if self.resumed_from and self._opened and self.plan:
+            resume.restore(self, self._opened, self.resumed_from, self.plan)
+        elif self._load_from and not self._has_loaded:
+            self._load_weights(self._opened or load_checkpoint(self._load_from), self._load_from)
+        self._opened, self._has_loaded = None, True
+
+    def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
+        """Have `train` carry on from this checkpoint."""
+        self._resume, self._load_from = True, filename
+
+    def _load_weights(self, checkpoint: dict[str, Any], source: str) -> None:
+        require_known_version(checkpoint, source)
+        training = self.plan is not None
+        loops = (self._train_loop, self._test_loop, self._val_loop)
+        loader = next(loop.dataloader for loop in loops if hasattr(loop, 'run'))
+        model, classes = bare_model(self), data_checks.classes_of(loader.dataset)
+        transfer = fit_weights(
+            model, weights_in(checkpoint, source), classes_in(checkpoint), classes
+        )
+        if not training:
+            transfer.require_whole(source)
+        elif not transfer.state:
+            raise UserError(
+                f'No tensor in {source} fits this model. For ImageNet weights, use '
+                f'--cfg-options model.backbone.init_cfg.checkpoint={source}'
+            )
+        self._resume = False
+        state = {**model.state_dict(), **transfer.state}
+        self.call_hook('after_load_checkpoint', checkpoint={**checkpoint, 'state_dict': state})
+        model.load_state_dict(state)
+        self.logger.info(f'Loaded {source}. {transfer.describe()}'.rstrip())

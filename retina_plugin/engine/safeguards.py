@@ -1,0 +1,48 @@
+"""Putting this package's loops, optimiser wrappers and hooks in place of the stock ones."""
+
+from mmengine import Config
+from mmengine.device import get_device
+
+from retina_plugin.engine.lookup import type_name
+
+_STAND_INS = {
+    'EpochBasedTrainLoop': 'ResumableEpochLoop',
+    'IterBasedTrainLoop': 'ResumableIterLoop',
+    'OptimWrapper': 'GuardedOptimWrapper',
+    'AmpOptimWrapper': 'GuardedAmpOptimWrapper',
+    'CheckpointHook': 'SafeCheckpointHook',
+}
+_HOOKS = {
+    'checkpoint': dict(type='SafeCheckpointHook', interval=1),
+    'divergence': dict(type='DivergenceHook'),
+    'interrupt': dict(type='InterruptHook'),
+    'val_loss': dict(type='ValLossHook'),
+    'best_model': dict(type='BestModelHook'),
+    'curves': dict(type='CurvesHook'),
+}
+
+
+def add_safeguards(cfg: Config) -> None:
+    """Change a config in place. Parts of the user's own stay, and a hook set to None stays off."""
+    hooks = {**_HOOKS, **(cfg.get('default_hooks') or {})}
+    cfg.default_hooks = {
+        name: hook
+        for name, hook in hooks.items()
+        # MMEngine accepts None only for the hooks that it adds itself.
+        if hook is not None or name not in _HOOKS or name == 'checkpoint'
+    }
+    loop, wrapper = cfg.get('train_cfg'), cfg.get('optim_wrapper')
+    checkpoint = cfg.default_hooks['checkpoint']
+    if checkpoint:
+        checkpoint.setdefault('type', 'CheckpointHook')
+    if loop and 'type' not in loop:
+        loop.type = 'EpochBasedTrainLoop' if loop.pop('by_epoch') else 'IterBasedTrainLoop'
+    if wrapper and 'optimizer' in wrapper:
+        wrapper.setdefault('type', 'OptimWrapper')
+        optimizer = wrapper.optimizer
+        fusable = type_name(optimizer) in ('SGD', 'Adam', 'AdamW')
+        if get_device() == 'cuda' and fusable and not optimizer.get('foreach'):
+            optimizer.setdefault('fused', True)  # It can skip a bad step with no host sync.
+    for part in (loop, wrapper, checkpoint):
+        if part and type_name(part) in _STAND_INS:
+            part.type = _STAND_INS[type_name(part)]

@@ -1,0 +1,8 @@
+"""The same as `retina test`."""
+
+import sys
+
+from retina_plugin.cli.main import main
+
+if __name__ == '__main__':
+    sys.exit(main(['test', *sys.argv[1:]]))

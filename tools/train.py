@@ -1,0 +1,8 @@
+"""The same as `retina train`."""
+
+import sys
+
+from retina_plugin.cli.main import main
+
+if __name__ == '__main__':
+    sys.exit(main(['train', *sys.argv[1:]]))
