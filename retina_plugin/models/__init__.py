@@ -1,0 +1,15 @@
+"""The registered parts: thin classes on top of `ops`."""
+
+from retina_plugin.models.assigner import IgnoreStateAssigner
+from retina_plugin.models.backbone import FoldedResNet
+from retina_plugin.models.head import PriorRetinaHead
+from retina_plugin.models.loss import CutoffFocalLoss
+from retina_plugin.models.ohem import OHEMAnchorMiner
+
+__all__ = [
+    'CutoffFocalLoss',
+    'FoldedResNet',
+    'IgnoreStateAssigner',
+    'OHEMAnchorMiner',
+    'PriorRetinaHead',
+]

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: this package imports only torch and triton."""

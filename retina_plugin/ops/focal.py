@@ -1,0 +1,57 @@
+"""Focal loss with a cutoff, written to be read. The fast versions are tested against this one."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from retina_plugin.ops.constants import constant, widen
+
+
+@dataclass(frozen=True)
+class Focal:
+    """The loss's settings. `alpha` holds one value, one for each class, or None for no balance."""
+
+    gamma: float = 2.0
+    alpha: tuple[float, ...] | None = (0.25,)
+    cutoff: float = 0.5
+
+    def balance(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """alpha and 1 - alpha, each of shape (1,) or (classes,)."""
+        if self.alpha is None:
+            return constant((1.0,), logits), constant((1.0,), logits)
+        return constant(self.alpha, logits), constant(tuple(1 - a for a in self.alpha), logits)
+
+
+def focal_loss(logits: Tensor, targets: Tensor, focal: Focal) -> Tensor:
+    """The loss of each element, in float32 or wider. With p = sigmoid(logit) and target y:
+
+        weight = alpha * (1 - p)^gamma    if y > cutoff
+                 (1 - alpha) * p^gamma    otherwise
+        loss   = weight * (-y log p - (1 - y) log(1 - p))
+
+    Args:
+        logits: (..., classes).
+        targets: The same shape, in [0, 1].
+    """
+    x, y = widen(logits), widen(targets)
+    cross_entropy = -y * F.logsigmoid(x) - (1 - y) * F.logsigmoid(-x)
+
+    is_object = y > focal.cutoff
+    alpha_t = torch.where(is_object, *focal.balance(x))
+    # log(1 - p_t). In log space, gamma < 1 never meets the infinite slope of 0^gamma. The clamp
+    # acts where 1 - p_t is already 1, and keeps the largest logits from giving inf * 0.
+    log_miss = F.logsigmoid(torch.where(is_object, -x, x).clamp(max=100))
+    return alpha_t * torch.exp(focal.gamma * log_miss) * cross_entropy
+
+
+def dense_targets(
+    labels: Tensor, classes: int, scores: Tensor | None = None, background: float = 0.0
+) -> Tensor:
+    """(..., classes) targets: `scores` (or 1) at each label, and `background` elsewhere.
+
+    A label equal to `classes` marks a background anchor.
+    """
+    at_label = labels[..., None] == torch.arange(classes, device=labels.device)
+    return torch.where(at_label, 1.0 if scores is None else scores[..., None], background)

@@ -1,0 +1,94 @@
+"""The summed focal loss from labels, on logits in whatever layout they have."""
+
+import importlib.util
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from retina_plugin.ops.focal import Focal, dense_targets, focal_loss
+from retina_plugin.ops.focal_blocks import blockwise_sum
+
+
+@cache
+def has_kernel(device: torch.device) -> bool:
+    """Whether the Triton kernel can run on `device`."""
+    return (
+        device.type == 'cuda'
+        and importlib.util.find_spec('triton') is not None
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def reference_sum(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    scores: Tensor | None,
+    background: float,
+    focal: Focal,
+) -> Tensor:
+    """`focal_loss_sum` by way of dense targets."""
+    targets = dense_targets(labels, logits.shape[1], scores, background)
+    return (focal_loss(logits.transpose(1, 2), targets, focal) * weights[..., None]).sum()
+
+
+def focal_loss_sum(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    scores: Tensor | None,
+    background: float,
+    focal: Focal,
+) -> Tensor:
+    """The weighted loss, summed over anchors and classes, as a float32 scalar.
+
+    Args:
+        logits: (outer, classes, inner). Rows of classes have inner = 1, and an NCHW map has
+            inner = H * W, so neither is copied.
+        labels: (outer, inner) classes, with `classes` for an anchor that holds no object.
+        weights: (outer, inner). An ignored anchor has 0.
+        scores: (outer, inner) targets at the labels, or None for 1.
+        background: The target of every other element.
+    """
+    implementation = reference_sum
+    # Both fast versions put the constant target on the background branch, and differentiate
+    # only with respect to the logits.
+    if background <= focal.cutoff and not weights.requires_grad and logits.numel():
+        if logits.device.type == 'cpu':
+            implementation = blockwise_sum
+        elif has_kernel(logits.device) and logits.dtype != torch.float64:
+            from retina_plugin.ops.focal_triton import kernel_sum
+
+            implementation = kernel_sum
+    return implementation(logits, labels, weights, scores, background, focal)
+
+
+def focal_loss_map_sum(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    scores: Tensor | None,
+    background: float,
+    focal: Focal,
+) -> Tensor:
+    """`focal_loss_sum` on a conv's (B, anchors * classes, H, W) output, contiguous or channels-last.
+
+    `labels`, `weights` and `scores` are (B, H * W * anchors), in MMDetection's anchor order.
+    """
+    batch, channels, height, width = logits.shape
+    cells = height * width
+    anchors = labels.shape[1] // cells
+    channels_last = logits.is_contiguous(memory_format=torch.channels_last)
+
+    def lay_out(values: Tensor) -> Tensor:
+        if channels_last:
+            return values.reshape(-1, 1)
+        return values.reshape(batch, cells, anchors).transpose(1, 2).reshape(-1, cells)
+
+    if channels_last:
+        logits = logits.permute(0, 2, 3, 1).reshape(-1, channels // anchors, 1)
+    else:
+        logits = logits.reshape(-1, channels // anchors, cells)
+    scores = None if scores is None else lay_out(scores)
+    return focal_loss_sum(logits, lay_out(labels), lay_out(weights), scores, background, focal)
