@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--epochs', type=positive_int, metavar='N', help='the schedule is stretched to fit'
     )
     parser.add_argument('--amp', action='store_true', help='train in mixed precision')
+    parser.add_argument('--tensorboard', action='store_true', help='log to TensorBoard as well')
     parser.add_argument(
         '--auto-scale-lr',
         action='store_true',
@@ -48,6 +49,8 @@ def build_config(args: argparse.Namespace) -> Config:
         flags.apply_image_size(cfg, args.image_size)
     if args.amp:
         flags.apply_amp(cfg)
+    if args.tensorboard:
+        flags.apply_tensorboard(cfg)
     if any(key.startswith('param_scheduler') for key in args.cfg_options or ()):
         cfg.fit_warmup = False
     run_options.apply_overrides(cfg, args)

@@ -1,10 +1,14 @@
 """The files that a run keeps in its work folder."""
 
+import errno
 import re
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
+from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write
 
 POINTER = 'last_checkpoint'
@@ -40,6 +44,27 @@ class CheckpointFolder:
         """Delete all but the newest `keep` checkpoints. Below 1, keep them all."""
         for path in self.saved()[:-keep] if keep > 0 else ():
             path.unlink()
+
+
+def claim(work_dir: Path) -> IO[str]:
+    """Lock the folder against other runs, until the file is closed or the process dies.
+
+    Raises:
+        UserError: Another process is training in it.
+    """
+    file = (work_dir / '.lock').open('w')
+    if sys.platform != 'win32':
+        import fcntl
+
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Any other error is a file system that has no locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.close()
+                raise UserError(
+                    f'Another run is training in {work_dir}. Stop it, or give another --work-dir.'
+                ) from None
+    return file
 
 
 def point_to(work_dir: str | Path, checkpoint: Path) -> None:

@@ -1,7 +1,7 @@
 """Saving checkpoints so that there is always a whole one to resume from."""
 
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from mmdet.registry import HOOKS
@@ -34,8 +34,8 @@ def snapshot(runner: Runner, epoch: int, step: int, **state: Any) -> dict[str, A
                 f'Training diverged by step {step}: {name} is not finite, so it was not saved. '
                 'The likely cause is a learning rate that is too high.'
             )
-    # Logged values are left out: they are objects, and they grow with the run.
-    info = dict(runner.message_hub.runtime_info)
+    # Logged values and the ETA are left out. They are objects that plain torch.load refuses.
+    info = {key: value for key, value in runner.message_hub.runtime_info.items() if key != 'eta'}
     meta = dict(
         epoch=epoch,
         iter=step,
@@ -79,6 +79,7 @@ class SafeCheckpointHook(CheckpointHook):
                 'SafeCheckpointHook writes to local folders, so it can honour no remote out_dir, '
                 'backend_args or file_client_args. Remove them from default_hooks.checkpoint.'
             )
+        self._lock: IO[str] | None = None
 
     def folder(self, runner: Runner) -> layout.CheckpointFolder:
         """Where this run's checkpoints are."""
@@ -91,6 +92,7 @@ class SafeCheckpointHook(CheckpointHook):
         if not is_main_process():
             return
         folder, work_dir = self.folder(runner), Path(runner.work_dir)
+        self._lock = layout.claim(work_dir)
         for place in (folder.folder, work_dir):
             layout.remove_partial_files(place)
         saved = folder.saved()
@@ -106,6 +108,15 @@ class SafeCheckpointHook(CheckpointHook):
         if moved := layout.set_aside(in_the_way, folder.folder):
             hint = '' if runner.iter else ' To carry on from a run, add --resume.'
             runner.logger.warning(f'Moved files of an earlier run to {moved}.{hint}')
+
+    def after_train(self, runner: Runner) -> None:
+        super().after_train(runner)
+        self.release()
+
+    def release(self) -> None:
+        """Let other runs use the work folder."""
+        if self._lock is not None:
+            self._lock.close()
 
     def _save_checkpoint(self, runner: Runner) -> None:
         if self.by_epoch:

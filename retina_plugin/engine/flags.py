@@ -1,5 +1,6 @@
 """Turning command-line flags into changes to a config."""
 
+import importlib.util
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -154,6 +155,21 @@ def apply_amp(cfg: Config) -> None:
     """Turn on mixed precision, keeping the config's own choice of dtype and loss scale."""
     if 'Amp' not in type_name(cfg.optim_wrapper):
         cfg.optim_wrapper.type = 'GuardedAmpOptimWrapper'
+
+
+def apply_tensorboard(cfg: Config) -> None:
+    """Log to TensorBoard as well.
+
+    Raises:
+        UserError: It is not installed.
+    """
+    if importlib.util.find_spec('tensorboard') is None:
+        raise UserError('--tensorboard needs TensorBoard: pip install "retina-plugin[tensorboard]"')
+    visualizer = cfg.get('visualizer') or dict(type='DetLocalVisualizer')
+    backends = list(visualizer.get('vis_backends') or ())
+    if 'TensorboardVisBackend' not in map(type_name, backends):
+        backends.append(dict(type='TensorboardVisBackend'))
+    cfg.visualizer = {**visualizer, 'vis_backends': backends}
 
 
 def apply_tta(cfg: Config) -> None:

@@ -43,6 +43,8 @@ def _validate_if_due(loop: Any, done: int, total: int) -> None:
 class ResumableEpochLoop(EpochBasedTrainLoop):
     """`EpochBasedTrainLoop` that can resume in the middle of an epoch."""
 
+    _iter: int
+
     def __init__(self, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> None:
         loader, self.batches = _build_loader(runner, dataloader, endless=False)
         super().__init__(runner, loader, *args, **kwargs)
@@ -66,6 +68,8 @@ class ResumableEpochLoop(EpochBasedTrainLoop):
         for index, batch in enumerate(self.dataloader, self.batches.skip):
             _seed_step(self.runner)
             self.run_iter(index, batch)
+        # Some batch samplers miscount by one, and a run's position is worked out from the step.
+        self._iter = self.batches.first_step + len(self.dataloader)
         self.runner.call_hook('after_train_epoch')
         self._epoch += 1
 

@@ -63,6 +63,8 @@ class GuardedOptimWrapper(OptimWrapper):
         # Given the true count, stock would warn that accumulated gradients were lost.
         super().initialize_count_status(model, 0 if self._grads() else init_counts, max_counts)
         self._inner_count = init_counts
+        # Schedulers warn if they step before the optimiser has, as they must under accumulation.
+        self._global_step = 0
 
     def share_pending_grads(self) -> None:
         """Average partly accumulated gradients over ranks, so that rank 0 can save them for all."""

@@ -38,6 +38,12 @@ class RetinaRunner(Runner):
     resumed_from: str | None = None
     plan: dict[str, Any] | None = None  # What the schedule depends on. Checkpoints record it.
     _opened: dict[str, Any] | None = None  # The checkpoint to resume or start from, once read.
+    # Set by Runner.
+    _resume: bool | str
+    _load_from: Any
+    _has_loaded: bool
+    _randomness_cfg: dict[str, Any]
+    param_schedulers: Any
 
     @classmethod
     def from_cfg(cls, cfg: Any) -> 'RetinaRunner':
@@ -91,8 +97,9 @@ class RetinaRunner(Runner):
         try:
             return super().train()
         finally:
-            for hook in hooks_of(self, InterruptHook):
-                hook.release()
+            for hook in self.hooks:
+                if isinstance(hook, InterruptHook | SafeCheckpointHook):
+                    hook.release()
 
     def test(self) -> dict[str, Any]:
         data_checks.require_data(self.cfg, ('test',))
@@ -175,7 +182,7 @@ class RetinaRunner(Runner):
             self.plan.update(batch=batch, rates=[g['lr'] for g in optim_wrapper.param_groups])
 
     def _init_model_weights(self) -> None:
-        backbone = getattr(bare_model(self), 'backbone', None)
+        backbone: Any = getattr(bare_model(self), 'backbone', None)
         if self._opened is not None and hasattr(backbone, 'is_init'):
             given = weights_in(self._opened, self.resumed_from or self._load_from)
             # Don't download ImageNet weights only to overwrite them.

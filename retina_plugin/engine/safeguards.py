@@ -37,6 +37,9 @@ def add_safeguards(cfg: Config) -> None:
         checkpoint.setdefault('type', 'CheckpointHook')
     if loop and 'type' not in loop:
         loop.type = 'EpochBasedTrainLoop' if loop.pop('by_epoch') else 'IterBasedTrainLoop'
+    if loop and 'max_iters' in loop and checkpoint and checkpoint.get('by_epoch', True):
+        # Such a run is one long epoch, so it would save nothing until its end.
+        checkpoint.update(by_epoch=False, interval=loop.get('val_interval', 1000))
     if wrapper and 'optimizer' in wrapper:
         wrapper.setdefault('type', 'OptimWrapper')
         optimizer = wrapper.optimizer

@@ -23,8 +23,9 @@ _WORD = re.compile(r'\w*', re.ASCII)
 # Stock parts that download models, read further configs or hand names to other libraries.
 _OUTREACHING = re.compile(
     r'mmdet\.models\.(language_models|mot|vis|reid|trackers|task_modules\.tracking'
-    r'|detectors\.(kd_one_stage|lad|glip|grounding_dino|detic))\b'
-    r'|.*\.(Albu|InstaBoost|Corrupt)$'
+    r'|detectors\.(kd_one_stage|lad|glip|grounding_dino|detic|d2_wrapper)'
+    r'|dense_heads\.atss_vlfusion_head)\b'
+    r'|mmdet\.datasets\.transforms\.text_transformers|.*\.(Albu|InstaBoost|Corrupt)$'
 )
 
 
