@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 from mmengine.logging import print_log
 
-from retina_plugin.data.findings import Finding, Findings, Severity
+from retina_plugin.data.findings import Findings, Severity
 from retina_plugin.data.loading import DataSet
 from retina_plugin.data.records import Kind, Split
 from retina_plugin.errors import UserError
@@ -25,8 +25,7 @@ def preflight(data: DataSet, splits: Iterable[str]) -> None:
     """
     splits = list(splits)
     findings = examine(data, splits)
-    wanted = {None, *splits, *map(data.given_name, splits)}
-    log_findings(data, (finding for finding in findings if finding.split in wanted))
+    log_findings(data, findings, splits)
     for finding in findings:
         if finding.severity is Severity.ERROR:
             raise UserError('\n'.join(finding.examples))
@@ -78,11 +77,13 @@ def obstacle(data: DataSet, name: str) -> str | None:
     return f'{data.path} has no usable boxes in its {given} split ({len(split):,} images).'
 
 
-def log_findings(data: DataSet, findings: Iterable[Finding]) -> None:
-    """Write the findings to MMEngine's log. Errors are left to whoever raises them."""
-    data.logged = True
+def log_findings(data: DataSet, findings: Findings, splits: Sequence[str]) -> None:
+    """Write what bears on `splits` to MMEngine's log. Errors are left to whoever raises them."""
+    wanted = {None, *map(data.given_name, splits)}
+    data.logged.update(splits)
     for finding in findings:
-        if finding.severity is not Severity.ERROR:
+        moot = finding.kind == 'seeded_split' and not {'train', 'val'}.intersection(splits)
+        if finding.split in wanted and finding.severity is not Severity.ERROR and not moot:
             warning = finding.severity is Severity.WARNING
             text = finding.describe(10 if warning else 2)
             print_log(text, logger='current', level=logging.WARNING if warning else logging.INFO)

@@ -13,7 +13,7 @@ from mmengine.dataset import force_full_init
 from mmengine.logging import print_log
 
 from retina_plugin.compat.label_scores import SCORED, label_with_score
-from retina_plugin.data.checks import log_findings, obstacle
+from retina_plugin.data.checks import log_findings, obstacle, preflight
 from retina_plugin.data.classes import match_names
 from retina_plugin.data.cleaning import THIN
 from retina_plugin.data.layout import ALL
@@ -64,12 +64,16 @@ class RetinaDataset(BaseDetDataset):
         if not lazy_init:
             self.full_init()
 
+    def preflight(self) -> None:
+        """Run the quick checks on the files that this reads. Call it before `full_init`."""
+        data, name = self._load()
+        preflight(data, [name])
+
     def load_data_list(self) -> list[int]:
         """Rows of the split's image table. `get_data_info` turns one into a dict."""
         data, name = self._load()
-        if not data.logged:
-            moot = 'seeded_split' if name == ALL else None
-            log_findings(data, (finding for finding in data.findings if finding.kind != moot))
+        if name not in data.logged:
+            log_findings(data, data.findings, [name])
         problem = obstacle(data, name)
         if problem and not (self.test_mode and len(data.splits.get(name, ()))):
             raise UserError(problem)

@@ -25,7 +25,7 @@ class ImageFinder:
         self._findings, self._split = source.findings, split
         self._listings: dict[str, set[str]] = {}
         self._loose: dict[str, dict[str, list[str]]] = {}
-        self.folders = [str(folder) for folder in dict.fromkeys(_folders(source, near))]
+        self.folders = [str(folder) for folder in dict.fromkeys(_folders(source, near, split))]
 
     def find(self, name: str) -> str:
         """The image's path, or where it was expected."""
@@ -91,11 +91,11 @@ def _fold(name: str) -> str:
     return unicodedata.normalize('NFC', name).casefold()
 
 
-def _folders(source: Source, near: Path) -> Iterator[Path]:
+def _folders(source: Source, near: Path, name: str) -> Iterator[Path]:
     """Folders to look in, the likeliest first. Another split's are never among them."""
     home = near if near.is_dir() else near.parent
     tag = near.stem.removeprefix('instances_').casefold()
-    split = split_named(home.name, near.stem)
+    split = split_named(near.stem) or split_named(name) or split_named(home.name)
     # annotations/train/x.xml has its image two folders up, in images/train.
     bases = [home, *home.parents[: 2 if split_named(home.name) else 1]]
     if source.images:

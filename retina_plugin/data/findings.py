@@ -55,7 +55,6 @@ KINDS: dict[str, tuple[Severity, str]] = {
     'crowded_image': (_W, "Images have more boxes than the model's max_per_img, which caps recall"),
     'unreached_box': (_W, 'Boxes get no anchor, so nothing is trained to find them'),
     'poor_coverage': (_W, 'Many boxes have no anchor at the positive threshold'),
-    'class_count': (_N, "The config's num_classes is not the data's; --data sets it"),
 }
 
 

@@ -51,6 +51,10 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def _is_text(name: str | Path) -> bool:
+    return str(name).lower().endswith(('.json', '.xml', '.csv', '.tsv', '.yaml', '.yml', '.txt'))
+
+
 def walk(root: Path, depth: int | None = None) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its file names, sorted, through links but never round a loop of them."""
     pending: deque[tuple[Path, tuple[str, ...]]] = deque([(root, ())])
@@ -108,6 +112,11 @@ class Source:
         self.findings.add_many('unused_file', None, len(unused), map(str, unused))
         return {name: group[0] for name, group in groups.items() if name}
 
+    def watched(self) -> list[str]:
+        """Files that a reader may have consulted, such as class maps and lists of images."""
+        near = [] if self.path.is_dir() else filter(_is_text, self.path.parent.iterdir())
+        return [str(path) for path in (self.path, *self._files, *near)]
+
     @cached_property
     def _files(self) -> list[Path]:
         if not self.path.is_dir():
@@ -116,8 +125,21 @@ class Source:
             folder / name
             for folder, names in walk(self.path, SEARCH_DEPTH)
             for name in names
-            if name.lower().endswith(('.json', '.xml', '.csv', '.tsv', '.yaml', '.yml'))
+            if _is_text(name)
         ]
+
+
+def with_namesakes(recognised: list[Path], files: list[Path]) -> list[Path]:
+    """Add the `files` whose paths differ from a recognised one's only in the split they name.
+
+    A damaged val.csv beside a sound train.csv must give its error, not a seeded split.
+    """
+
+    def pattern(file: Path) -> tuple[str, ...]:
+        return tuple('*' if word in _SPLIT_WORDS else word for word in words(str(file)))
+
+    patterns = set(map(pattern, recognised))
+    return [file for file in files if pattern(file) in patterns]
 
 
 def first_bytes(path: Path) -> bytes:

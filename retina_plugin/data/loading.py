@@ -13,7 +13,7 @@ from retina_plugin.data import cleaning, readers
 from retina_plugin.data.classes import unite
 from retina_plugin.data.demo import DEMOS, demo_folder
 from retina_plugin.data.findings import Findings
-from retina_plugin.data.layout import ALL, Source
+from retina_plugin.data.layout import ALL, Source, split_named, words
 from retina_plugin.data.records import Draft, Kind, Split
 from retina_plugin.errors import UserError
 
@@ -32,6 +32,7 @@ class DataSet:
     Attributes:
         given: The splits as the files have them. Data with none has the one split 'all'.
         splits: Those, and where there is no 'val', a 'train' and 'val' that were made by seed.
+            An 'all' that is named like `instances_val.json` or `test/` is also the 'test' split.
         category_ids: Each split's COCO ids by class label, where its file has them.
     """
 
@@ -42,7 +43,7 @@ class DataSet:
     findings: Findings
     category_ids: dict[str, dict[int, Any]]
     splits: dict[str, Split] = field(init=False)
-    logged: bool = False  # Whether the findings have been shown.
+    logged: set[str] = field(default_factory=set)  # Splits whose findings have been shown.
 
     def __post_init__(self) -> None:
         self._make_splits()
@@ -55,7 +56,7 @@ class DataSet:
 
     def given_name(self, split: str) -> str:
         """The given split that holds the images of `split`."""
-        return self.seeded_from or split if split in ('train', 'val') else split
+        return split if split in self.given else self.seeded_from or split
 
     def split(self, name: str) -> Split:
         """Raises UserError, listing the splits, if there is none called `name`."""
@@ -80,7 +81,14 @@ class DataSet:
             held_out = _hold_out(pool)
             for name, keep in (('train', ~held_out), ('val', held_out)):
                 self.splits[name] = replace(pool.keep_images(keep), dropped=0)
+        if ALL in self.given and _is_named_for_scoring(Path(self.path)):
+            self.splits['test'] = self.given[ALL]
         self.splits = {name: self.splits[name] for name in _ORDER if name in self.splits}
+
+
+def _is_named_for_scoring(path: Path) -> bool:
+    folder, stem = (path.name, '') if path.is_dir() else (path.parent.name, path.stem)
+    return split_named(folder if len(words(folder)) == 1 else '', stem) in ('val', 'test')
 
 
 def _hold_out(split: Split) -> np.ndarray:
@@ -129,8 +137,9 @@ def load_data(
     key = (main, format, folder, other)
     if key in _cache and _stamp(_cache[key][1]) == _cache[key][2]:
         return _cache[key][0]
-    data = _load(Source(main, folder), format, other)
-    watched = sorted({str(main), str(other), *_files_behind(data)})
+    source = Source(main, folder)
+    data = _load(source, format, other)
+    watched = [*{*source.watched(), str(other), *_files_behind(data)}]
     _cache.pop(key, None)
     _cache[key] = data, watched, _stamp(watched)
     if len(_cache) > _CACHE_SIZE:
@@ -154,7 +163,7 @@ def _load(source: Source, format: str | None, val_data: Path | None) -> DataSet:
     data = DataSet(str(source.path), format, classes, given, findings, category_ids)
     if data.seeded_from:
         held_out, whole = len(data.splits['val']), len(given[data.seeded_from])
-        example = f'{held_out:,} of {whole:,} images are held out. --val-data names another.'
+        example = f'{held_out:,} of {whole:,} images are held out; --val-data names another'
         findings.add('seeded_split', None, example)
     return data
 

@@ -1,12 +1,17 @@
 """Reading text files, and the numbers in them."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 from retina_plugin.data import limits
 from retina_plugin.errors import UserError
+
+_AMBIGUOUS = re.compile(r'-?[1-9]\d{0,2},\d{3}')  # 1,234
+_TWO_MARKS = re.compile(r'-?\d{1,3}(,\d{3}\.|\.\d{3},)\d+')  # 1,234.5 or 1.234,5
+_SPACED = re.compile(r'-?\d{1,3}\s\d{3}([.,]\d+)?')  # 1 234,5
 
 
 @contextmanager
@@ -26,18 +31,25 @@ def read_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
         return [(number, line.strip()) for number, line in enumerate(file, 1) if line.strip()]
 
 
-def parse_number(text: str, where: str) -> float:
+def parse_number(text: str, where: str, decimal_comma: bool = False) -> float:
     """A number with a decimal point or a decimal comma.
 
+    Args:
+        text: The number.
+        where: The file and line, for an error.
+        decimal_comma: A lone comma is known not to separate thousands.
+
     Raises:
-        UserError: It is none, or its comma may separate thousands. The message starts with `where`.
+        UserError: It is not a number, or could be either of two.
     """
     try:
         return float(text)
     except ValueError:
-        plain = text.strip().replace('\N{MINUS SIGN}', '-')
-    whole, comma, rest = plain.lstrip('-').partition(',')
-    if comma and len(rest) == 3 and len(whole) <= 3 and not whole.startswith('0'):
+        plain = ''.join(text.split()) if _SPACED.fullmatch(text) else text.strip()
+        plain = plain.replace('\N{MINUS SIGN}', '-')
+    if _TWO_MARKS.fullmatch(plain):
+        plain = plain.replace(min(',.', key=plain.index), '')
+    elif not decimal_comma and _AMBIGUOUS.fullmatch(plain):
         raise UserError(
             f'{where}: the comma in {text!r} may mark decimals or thousands. '
             'Write numbers with a decimal point and no thousands separator.'
@@ -45,7 +57,16 @@ def parse_number(text: str, where: str) -> float:
     try:
         return float(plain.replace(',', '.'))
     except ValueError:
-        raise UserError(f'{where}: {text!r} is not a number.') from None
+        raise UserError(f'{where}: {text[:80]!r} is not a number.') from None
+
+
+def parse_flag(text: str, where: str) -> bool:
+    """Yes or no, as tools write them. Empty is no. Raises UserError for anything else."""
+    if text.lower() in ('1', '1.0', 'true', 'yes'):
+        return True
+    if text.lower() in ('', '0', '0.0', 'false', 'no', 'unspecified'):
+        return False
+    raise UserError(f'{where}: expected 0 or 1, not {text[:80]!r}.')
 
 
 def tidy_name(name: object) -> str:

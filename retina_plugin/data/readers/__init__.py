@@ -3,11 +3,11 @@
 from types import ModuleType
 
 from retina_plugin.data.layout import Source
-from retina_plugin.data.readers import coco, voc
+from retina_plugin.data.readers import coco, csv, voc, yolo
 from retina_plugin.data.records import Draft
 from retina_plugin.errors import UserError
 
-READERS: dict[str, ModuleType] = {'coco': coco, 'voc': voc}
+READERS: dict[str, ModuleType] = {'coco': coco, 'voc': voc, 'csv': csv, 'yolo': yolo}
 
 
 def read(
@@ -32,7 +32,10 @@ def read(
         raise UserError(f'{source.path} holds several formats: {seen}. Choose one with --format.')
     if not found:
         wanted = [READERS[name].DESCRIPTION for name in ([format] if format else READERS)]
-        raise UserError(f'Found no annotations in {source.path}. Looked for {"; ".join(wanted)}.')
+        raise UserError(
+            f'Found no annotations in {source.path}. Looked for {"; ".join(wanted)}. '
+            'If one is there, give that file itself to see why it was not recognised.'
+        )
     [(format, files)] = found.items()
     return format, READERS[format].read(source, files)
 

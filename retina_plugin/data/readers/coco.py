@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 from retina_plugin.data import limits
 from retina_plugin.data.finder import ImageFinder
-from retina_plugin.data.layout import Source, first_bytes
+from retina_plugin.data.layout import Source, first_bytes, with_namesakes
 from retina_plugin.data.progress import progress
 from retina_plugin.data.records import Draft, Kind
-from retina_plugin.data.text import open_text, parse_number, tidy_name
+from retina_plugin.data.text import open_text, parse_flag, parse_number, tidy_name
 from retina_plugin.errors import UserError
 
 DESCRIPTION = 'COCO JSON files'
 SUFFIXES = ('.json',)
 
 _OTHER_TASKS = ('captions_', 'person_keypoints_', 'panoptic_', 'stuff_', 'image_info_')
-_FLAGS = {None: False, 0: False, 1: True, '0': False, '1': True, 'false': False, 'true': True}
 
 
 class _Annotation(NamedTuple):
@@ -38,7 +37,7 @@ class _Annotation(NamedTuple):
 def find(source: Source) -> list[Path]:
     files = [file for file in source.files(*SUFFIXES) if not file.name.startswith(_OTHER_TASKS)]
     key = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
-    return [file for file in files if key.search(first_bytes(file))]
+    return with_namesakes([file for file in files if key.search(first_bytes(file))], files)
 
 
 def read(source: Source, files: list[Path]) -> dict[str, Draft]:
@@ -74,10 +73,10 @@ def _read_file(source: Source, file: Path, split: str) -> Draft:
             continue
         try:
             x, y, width, height = map(_number, one.bbox if isinstance(one.bbox, list) else ())
-            crowd, ignore = _FLAGS[one.iscrowd], _FLAGS[one.ignore]
+            crowd, ignore = one.iscrowd and _flag(one.iscrowd), one.ignore and _flag(one.ignore)
             score = 1.0 if one.score is None else _number(one.score)
             area = _number(one.area or 0)
-        except (TypeError, ValueError, KeyError, OverflowError):
+        except (TypeError, ValueError, OverflowError):
             raise UserError(
                 f'{file}, annotation {place}: expected a bbox of four numbers (x, y, width, '
                 'height), numbers for score and area, and 0 or 1 for iscrowd and ignore, but '
@@ -92,7 +91,7 @@ def _parse(file: Path) -> dict[str, list]:
     """The three lists, with annotations shrunk as they are parsed so that masks never pile up."""
 
     def shrink(entry: dict) -> Any:
-        if 'category_id' not in entry or 'file_name' in entry:
+        if 'category_id' not in entry or 'image_id' not in entry or 'file_name' in entry:
             return entry
         parsed.update()
         return _Annotation._make(map(entry.get, _Annotation._fields))
@@ -189,6 +188,10 @@ def _key(id: Any) -> int | str:
     text = str(id).strip()
     whole = re.fullmatch(r'(0|-?[1-9][0-9]{0,30})(\.0)?', text)
     return int(whole[1]) if whole else text
+
+
+def _flag(value: Any) -> bool:
+    return parse_flag(str(value), '')
 
 
 def _number(value: Any) -> float:

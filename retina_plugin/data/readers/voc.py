@@ -18,15 +18,13 @@ from retina_plugin.data.finder import ImageFinder
 from retina_plugin.data.layout import ALL, Source, first_bytes, is_image, split_named
 from retina_plugin.data.progress import progress
 from retina_plugin.data.records import Draft, Kind
-from retina_plugin.data.text import parse_number, read_lines, tidy_name
+from retina_plugin.data.text import parse_flag, parse_number, read_lines, tidy_name
 from retina_plugin.errors import UserError
 
 DESCRIPTION = 'Pascal VOC XML files'
 SUFFIXES = ('.xml',)
 
 _CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
-_FLAGS = {'1': True, '1.0': True, 'true': True, 'yes': True}
-_FLAGS |= dict.fromkeys(('', '0', '0.0', 'false', 'no', 'unspecified'), False)
 
 
 def find(source: Source) -> list[Path]:
@@ -144,15 +142,14 @@ def _add(source: Source, split: str, draft: Draft, file: Path, root: Element, im
             source.findings.add('boxless_object', split, where)
             draft.dropped += 1
             continue
-        name, difficult = tidy_name(_text(entry, 'name')), _text(entry, 'difficult').lower()
+        name = tidy_name(_text(entry, 'name'))
         if not name:
             raise UserError(f'{where} has no <name>.')
-        if difficult not in _FLAGS:
-            raise UserError(f'{where}: <difficult> must be 0 or 1, not {difficult!r}.')
+        difficult = parse_flag(_text(entry, 'difficult'), f'{where}, <difficult>')
         xyxy = tuple(
             parse_number(_text(entry, f'bndbox/{tag}'), f'{where}, <{tag}>') for tag in _CORNERS
         )
-        kind = Kind.DIFFICULT if _FLAGS[difficult] else Kind.OBJECT
+        kind = Kind.DIFFICULT if difficult else Kind.OBJECT
         draft.add_box(row, draft.label(name), xyxy, number, kind=kind)
 
 

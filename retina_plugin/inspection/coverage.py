@@ -1,0 +1,170 @@
+"""What a config's own anchors and assigner make of a data set's boxes."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+from math import ceil
+
+import mmcv
+import numpy as np
+import torch
+from mmdet.models.task_modules import anchor_inside_flags
+from mmdet.registry import TASK_UTILS
+from mmdet.structures.bbox import bbox_overlaps
+from mmengine import Config
+from mmengine.registry import DefaultScope
+from mmengine.structures import InstanceData
+
+from retina_plugin.data.cleaning import THIN
+from retina_plugin.data.progress import progress
+from retina_plugin.data.records import Kind, Split
+from retina_plugin.errors import UserError
+
+
+class Reach(IntEnum):
+    """How a box fares in matching."""
+
+    MATCHED = 0  # It has an anchor at the positive threshold.
+    FALLBACK = 1  # It has only the anchors that it claimed as its best.
+    NONE = 2
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The outcome for the trainable boxes of some images.
+
+    Attributes:
+        images: How many images were matched.
+        rows: (B,) rows in the split's box table.
+        boxes: (B, 4) xyxy at the network's input.
+        reach: (B,) `Reach`.
+        anchors: How many are 'object', 'ignore' and 'background', over all those images.
+    """
+
+    images: int
+    rows: np.ndarray
+    boxes: np.ndarray
+    reach: np.ndarray
+    anchors: dict[str, int]
+
+    def share(self, reach: Reach) -> float:
+        return float((self.reach == reach).mean())
+
+    def prior(self, classes: int) -> float:
+        """The share of trained class outputs whose target is positive."""
+        trained = self.anchors['object'] + self.anchors['background']
+        return self.anchors['object'] / max(trained * classes, 1)
+
+
+class Matcher:
+    """Resizes, pads and assigns as a config does, without its network or the pixels.
+
+    Args:
+        cfg: Of a single-stage detector with anchors. The input size is its test pipeline's.
+        anchor_changes: Keys that replace those of its anchor generator.
+
+    Raises:
+        UserError: The config has no anchors, or no IoU threshold for objects.
+    """
+
+    def __init__(self, cfg: Config, anchor_changes: dict | None = None) -> None:
+        try:
+            model = cfg.model
+            anchors = {**model.bbox_head.anchor_generator, **(anchor_changes or {})}
+            self.threshold = float(model.train_cfg.assigner.pos_iou_thr)
+            pipeline = _innermost(cfg.test_dataloader.dataset).pipeline
+        except AttributeError as error:
+            raise UserError(
+                f'{cfg.filename} is not a config of a single-stage detector with anchors, an IoU '
+                f'assigner and a test pipeline: {error}.'
+            ) from None
+        with DefaultScope.overwrite_default_scope('mmdet'):
+            self.generator = TASK_UTILS.build(anchors)
+            self._assigner = TASK_UTILS.build(model.train_cfg.assigner)
+        self._border = model.train_cfg.get('allowed_border', -1)
+        self._divisor = (model.get('data_preprocessor') or {}).get('pad_size_divisor', 1)
+        self._resize = _resize_step(cfg, pipeline)
+        self._anchors = lru_cache(8)(self._make_anchors)
+
+    @property
+    def input_size(self) -> str:
+        """In words."""
+        if not self._resize:
+            return "each image's own size"
+        if 'scale' not in self._resize:
+            return f"{self._resize['scale_factor']} times each image's size"
+        width, height = np.broadcast_to(self._resize['scale'], 2)
+        return f'{"up to " * bool(self._resize.get("keep_ratio"))}{width} x {height}'
+
+    def measure(self, split: Split, images: np.ndarray) -> Coverage:
+        """Match the images in rows `images`."""
+        states = torch.zeros(3, dtype=torch.int64)
+        parts = []
+        for image in progress('Matching anchors', images):
+            rows = np.arange(split.starts[image], split.starts[image + 1])
+            own_size = split.images.size[image]
+            size = self._resized(*own_size.tolist())
+            xyxy = split.boxes.xyxy[rows]
+            boxes = (xyxy * np.tile(size / own_size, 2)).clip(0, np.tile(size, 2))
+            ignored = split.boxes.kind[rows] != Kind.OBJECT
+            trained = ~ignored & (xyxy[:, 2:] - xyxy[:, :2] >= THIN).all(1)
+            reach, owners = self._assign(boxes[trained], boxes[ignored], size)
+            states += torch.bincount(owners.sign() + 1, minlength=3)
+            parts.append((rows[trained], boxes[trained], reach))
+        ignore, background, objects = states.tolist()
+        anchors = {'object': objects, 'ignore': ignore, 'background': background}
+        rows, boxes, reach = map(np.concatenate, zip(*parts))
+        return Coverage(len(images), rows, boxes, reach, anchors)
+
+    def _assign(
+        self, boxes: np.ndarray, ignored: np.ndarray, size: tuple[int, int]
+    ) -> tuple[np.ndarray, torch.Tensor]:
+        """Each box's `Reach`, and each anchor's 1-based box, or 0, or -1."""
+        anchors, truth = self._anchors(*size), torch.from_numpy(boxes).float()
+        owners = self._assigner.assign(
+            InstanceData(priors=anchors),
+            InstanceData(bboxes=truth, labels=torch.zeros(len(truth), dtype=torch.int64)),
+            InstanceData(bboxes=torch.from_numpy(ignored).float()),
+        ).gt_inds
+        owner = owners[owners > 0] - 1
+        overlap = bbox_overlaps(anchors[owners > 0], truth[owner], is_aligned=True)
+        reach = np.full(len(boxes), Reach.NONE)
+        reach[owner.numpy()] = Reach.FALLBACK
+        reach[owner[overlap >= self.threshold].numpy()] = Reach.MATCHED
+        return reach, owners
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        if not self._resize:
+            return width, height
+        scale = self._resize.get('scale')
+        if scale is None:
+            scale = np.round(np.multiply((width, height), self._resize['scale_factor']))
+        size = tuple(int(side) for side in np.broadcast_to(scale, 2))
+        if self._resize.get('keep_ratio'):
+            size = mmcv.rescale_size((width, height), size)
+        return max(size[0], 1), max(size[1], 1)
+
+    def _make_anchors(self, width: int, height: int) -> torch.Tensor:
+        padded = [ceil(side / self._divisor) * self._divisor for side in (width, height)]
+        grids = [(ceil(padded[1] / y), ceil(padded[0] / x)) for x, y in self.generator.strides]
+        anchors = torch.cat(self.generator.grid_priors(grids, device='cpu'))
+        everywhere = torch.ones(len(anchors), dtype=torch.bool)
+        return anchors[anchor_inside_flags(anchors, everywhere, (height, width), self._border)]
+
+
+def _innermost(dataset: Config) -> Config:
+    while 'dataset' in dataset or 'datasets' in dataset:
+        dataset = dataset.get('dataset') or dataset['datasets'][0]
+    return dataset
+
+
+def _resize_step(cfg: Config, pipeline: list[dict]) -> dict | None:
+    for step in pipeline:
+        if 'Resize' in str(step['type']):
+            if str(step['type']).rpartition('.')[2] != 'Resize':
+                raise UserError(
+                    f"Can't tell the input size of {cfg.filename} from {step['type']}. "
+                    'Use Resize in its test pipeline.'
+                )
+            return {key: value for key, value in step.items() if value is not None}
+    return None
