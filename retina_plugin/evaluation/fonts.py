@@ -1,4 +1,4 @@
-"""Choosing a font that can write a class's name."""
+"""Writing a class's name in a picture: in which font, and how much of it."""
 
 import functools
 from pathlib import Path
@@ -7,6 +7,13 @@ import matplotlib
 from matplotlib import font_manager
 
 DEFAULT_FONT = str(Path(matplotlib.get_data_path(), 'fonts', 'ttf', 'DejaVuSans.ttf'))
+_NAME_LENGTH = 32
+
+
+def shortened(name: str) -> str:
+    """The name on one line. A long one loses its middle, since such names differ at the ends."""
+    name, half = ' '.join(name.split()), _NAME_LENGTH // 2
+    return name if len(name) <= _NAME_LENGTH else f'{name[: half - 1]}…{name[-half:]}'
 
 
 def covers(font: str, text: str) -> bool:

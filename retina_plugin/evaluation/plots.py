@@ -8,13 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from retina_plugin.evaluation.fonts import DEFAULT_FONT, font_for
+from retina_plugin.evaluation.fonts import DEFAULT_FONT, font_for, shortened
 from retina_plugin.evaluation.scoring import MATCH_IOU, ClassScore
 from retina_plugin.files import atomic_write
 
 _NAMED_CURVES = 10  # As many as there are colours to tell apart.
 _MATRIX_CLASSES = 30  # As many as leave room for the counts.
-_NAME_LENGTH = 28
 
 
 def draw_curves(scores: Mapping[int, ClassScore], classes: Sequence[str], path: Path) -> None:
@@ -43,7 +42,7 @@ def draw_curves(scores: Mapping[int, ClassScore], classes: Sequence[str], path: 
             lines, ['class'] * len(lines), loc='outside right upper', title=title, frameon=False
         )
         for text, label in zip(legend.get_texts(), named):
-            _write(text, f'{scores[label].ap50:.3f}  {_short(classes[label])}')
+            _write(text, f'{scores[label].ap50:.3f}  {shortened(classes[label])}')
     _save(figure, path)
 
 
@@ -61,7 +60,7 @@ def draw_confusion(counts: np.ndarray, classes: Sequence[str], path: Path) -> No
         if count:
             colour = 'white' if shares[row, column] > 0.55 else 'black'
             axes.text(column, row, str(count), ha='center', va='center', color=colour)
-    names = [_short(classes[label]) for label in shown]
+    names = [shortened(classes[label]) for label in shown]
     for axis, last in ((axes.xaxis, '(missed)'), (axes.yaxis, '(nothing)')):
         axis.set_ticks(range(len(names) + 1), [*names, last], parse_math=False)
         for text in axis.get_ticklabels():
@@ -72,10 +71,6 @@ def draw_confusion(counts: np.ndarray, classes: Sequence[str], path: Path) -> No
     part = f'\nThe {len(shown)} classes with most mistakes' if len(shown) < len(classes) else ''
     axes.set_title(f'Boxes at the best thresholds{part}', loc='left')
     _save(figure, path)
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + '…'
 
 
 def _write(text: Text, words: str) -> None:

@@ -12,11 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from retina_plugin.evaluation.confusion import confusion_matrix
+from retina_plugin.evaluation.curves import DEFAULT_THRESHOLD
 from retina_plugin.evaluation.plots import draw_confusion, draw_curves
 from retina_plugin.evaluation.records import ImageResult
 from retina_plugin.evaluation.scoring import MATCH_IOU, Scores
-
-DEFAULT_THRESHOLD = 0.3  # MMDetection's, for a class that has no best threshold.
 
 
 def write_report(

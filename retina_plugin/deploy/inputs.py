@@ -1,0 +1,65 @@
+"""Turning files, folders and globs into a list of images with distinct names."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from retina_plugin.data.layout import IMAGE_SUFFIXES, is_image, walk
+from retina_plugin.errors import UserError
+
+# Pictures that can't be read. They are listed, so as to be named as skipped and not passed over.
+_OTHER_PICTURES = ('.heic', '.heif', '.avif', '.gif', '.jp2', '.jxl', '.dng', '.dcm')
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """An image's absolute path, and its name: the path from the folder that holds every input."""
+
+    path: str
+    name: str
+
+
+def find_inputs(given: Sequence[str], drawn: Path | None = None) -> list[Input]:
+    """Each image once, in the order given. Folders are searched through their subfolders.
+
+    Args:
+        drawn: Where drawn pictures go. Those of an earlier run are not inputs.
+
+    Raises:
+        UserError: One of `given` leads to no image, or lies in `drawn`.
+    """
+    ours = os.path.join(os.path.realpath(drawn), '') if drawn else None
+    paths: dict[str, None] = {}
+    homes = set()
+    for text in map(os.path.expanduser, given):
+        found = [os.path.abspath(path) for path in _images(text)]
+        if not found:
+            raise UserError(
+                f'There are no images at {text}. Give files, folders or globs. In a folder, these '
+                f'count as images: {" ".join(IMAGE_SUFFIXES)}'
+            )
+        found = [path for path in found if not (ours and os.path.realpath(path).startswith(ours))]
+        if not found:
+            raise UserError(f'{text} is where the drawn pictures go. Choose another --out.')
+        paths.update(dict.fromkeys(found))
+        homes |= (
+            {os.path.abspath(text)} if os.path.isdir(text) else set(map(os.path.dirname, found))
+        )
+    home = os.path.commonpath(list(homes))
+    return [Input(path, Path(path).relative_to(home).as_posix()) for path in paths]
+
+
+def _images(text: str) -> Iterator[str]:
+    literal = os.path.lexists(text)  # A real name wins, even if it has [brackets].
+    for match in [text] if literal else sorted(glob.glob(text, recursive=True)):
+        if os.path.isdir(match):
+            for folder, names in walk(Path(match)):
+                yield from (str(folder / name) for name in names if _is_picture(name))
+        elif literal or _is_picture(match):
+            yield match
+
+
+def _is_picture(name: str) -> bool:
+    return is_image(name) or name.lower().endswith(_OTHER_PICTURES)

@@ -1,0 +1,184 @@
+import csv
+import os
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+from helpers.deploy import read_predictions, save_lively_model, save_picture
+from PIL import Image
+from pycocotools.coco import COCO
+
+from retina_plugin import Detector
+from retina_plugin.cli.main import main
+from retina_plugin.data import RetinaDataset, load_data
+from retina_plugin.deploy import batch_job
+
+CLASSES = ['=1+1', 'red, "ripe"', 'πουλί [/b]']
+
+
+@pytest.fixture(scope='module')
+def model(tmp_path_factory):
+    return save_lively_model(tmp_path_factory.mktemp('model') / 'model.pth', classes=CLASSES)
+
+
+@pytest.fixture
+def predict(model, tmp_path):
+    def run(*args, out=tmp_path / 'out'):
+        return main(['predict', model, *map(str, args), '--out', str(out)])
+
+    return run
+
+
+def names_in(folder):
+    return list(dict.fromkeys(row['file_name'] for row in read_predictions(folder)))
+
+
+def drawn_in(folder):
+    root = folder / 'drawn'
+    return sorted(path.relative_to(root).as_posix() for path in root.rglob('*') if path.is_file())
+
+
+def test_predictions_are_the_detectors_as_corner_and_size(tmp_path, model, predict):
+    path = save_picture(tmp_path / 'in' / 'a.jpg', 0, 300, 170)
+    assert predict(tmp_path / 'in') == 0
+    rows, found = read_predictions(tmp_path / 'out'), Detector(model)(path)
+    assert len(rows) == len(found) > 0
+    for row, (x1, y1, x2, y2), score, label in zip(rows, found.boxes, found.scores, found.labels):
+        assert row == dict(
+            file_name='a.jpg',
+            bbox=pytest.approx([x1, y1, x2 - x1, y2 - y1], abs=0.011),
+            score=pytest.approx(score, abs=1e-6),
+            category_id=label,
+            category_name=CLASSES[label],
+        )
+    assert Image.open(tmp_path / 'out' / 'drawn' / 'a.jpg').width == 768
+
+
+def test_files_folders_and_globs_give_each_image_once_under_its_own_name(tmp_path, predict):
+    names = ['[x]/a.png', 'b/a.JPG', 'b/a.png', 'b/deep/a.bmp', 'b/deep/a.bmp.jpg', 'c/a.png']
+    for seed, name in enumerate(names):
+        save_picture(tmp_path / 'in' / name, seed)
+    for other in ('b/notes.txt', 'b/._a.png', 'c/notes.txt'):
+        (tmp_path / 'in' / other).write_text('not an image')
+    given = [tmp_path / 'in' / each for each in ('[x]/a.png', 'b', 'c/*', 'b/a.png')]
+    assert predict(*given) == 0
+    assert names_in(tmp_path / 'out') == names
+    assert drawn_in(tmp_path / 'out') == sorted({*names, 'b/deep/a.bmp.jpg.jpg'} - {names[3]})
+
+
+def test_unreadable_images_are_named_and_skipped(tmp_path, predict, capsys):
+    folder = tmp_path / 'in'
+    for name in ('a.jpg', 'z.jpg'):
+        save_picture(folder / name)
+    bad = {'empty.png': b'', 'cut.jpg': (folder / 'a.jpg').read_bytes()[:900], 'new.heic': b'ftyp'}
+    for name, content in bad.items():
+        (folder / name).write_bytes(content)
+    (folder / 'link.jpg').symlink_to('gone.jpg')
+    assert predict(folder) == 3
+    warnings = capsys.readouterr().err
+    assert all(name in warnings for name in [*bad, 'link.jpg']) and '4 of 6' in warnings
+    assert names_in(tmp_path / 'out') == drawn_in(tmp_path / 'out') == ['a.jpg', 'z.jpg']
+
+    assert predict(folder / 'cut.jpg') == 1
+    assert names_in(tmp_path / 'out') == ['a.jpg', 'z.jpg']
+
+
+@pytest.mark.parametrize('name', ['absent.jpg', '*.png', '.'])
+def test_an_input_with_no_images_is_an_error(tmp_path, predict, capsys, name):
+    assert predict(tmp_path / name) == 1
+    assert 'no images at' in capsys.readouterr().err and not (tmp_path / 'out').exists()
+
+
+def test_outputs_among_the_inputs_are_neither_read_nor_written_over_them(tmp_path, predict, capsys):
+    save_picture(tmp_path / 'a.png')
+    before = (tmp_path / 'a.png').read_bytes()
+    for _ in range(2):
+        assert predict(tmp_path, out=tmp_path) == 0
+    assert names_in(tmp_path) == ['a.png'] and (tmp_path / 'a.png').read_bytes() == before
+    assert predict(tmp_path / 'drawn', out=tmp_path) == 1
+    assert 'another --out' in capsys.readouterr().err
+
+
+def test_an_image_with_nothing_in_it_gives_an_empty_list(tmp_path, predict, capsys):
+    assert predict(save_picture(tmp_path / 'a.png'), '--threshold', 1, '--no-pictures') == 0
+    assert read_predictions(tmp_path / 'out') == [] and drawn_in(tmp_path / 'out') == []
+    assert '--threshold all' in capsys.readouterr().out
+
+
+def test_options_reach_the_detector(tmp_path, model, predict, capsys):
+    path = save_picture(tmp_path / 'a.png', 0, 200, 150)
+    flags = '--tile 100 --overlap 40 --soft-nms --class-agnostic --max-detections 3 --threshold .2'
+    assert predict(path, *flags.split(), '--class-threshold', '=1+1=0.9') == 0
+    assert 'cap of 3 detections' in capsys.readouterr().err
+    options = dict(tile=100, overlap=40, soft_nms=True, class_agnostic=True, max_detections=3)
+    (found,) = Detector(model, threshold=0.2, class_thresholds={'=1+1': 0.9}, **options).stream(
+        [path]
+    )
+    scores = [row['score'] for row in read_predictions(tmp_path / 'out')]
+    assert len(scores) > 3 and scores == pytest.approx(found.scores, abs=1e-6)
+
+
+def test_the_csv_holds_no_formula(tmp_path, predict):
+    assert predict(save_picture(tmp_path / '@a;b.png'), '--csv', '--threshold', 'all') == 0
+    with open(tmp_path / 'out' / 'predictions.csv', encoding='utf-8-sig', newline='') as file:
+        table = list(csv.DictReader(file))
+    assert {row['file_name'] for row in table} == {"'@a;b.png"}
+    assert {row['category_name'] for row in table} == {"'=1+1", *CLASSES[1:]}
+    for row, expected in zip(table, read_predictions(tmp_path / 'out'), strict=True):
+        numbers = [float(row[key]) for key in ('x', 'y', 'width', 'height', 'score')]
+        assert numbers == [*expected['bbox'], expected['score']]
+
+
+def test_a_file_name_that_is_not_utf8_survives(tmp_path, predict):
+    name = os.fsdecode(b'caf\xe9.png')
+    try:
+        save_picture(tmp_path / 'in' / name)
+    except OSError:
+        pytest.skip('This file system takes only UTF-8 names.')
+    assert predict(tmp_path / 'in', '--csv', '--coco') == 0
+    assert names_in(tmp_path / 'out') == [name]
+
+
+def test_pseudo_labels_are_read_back_with_their_scores(tmp_path, predict):
+    for seed, name in enumerate(['a/x.png', 'b/x.png']):
+        save_picture(tmp_path / 'in' / name, seed)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(tmp_path / 'in/a/x.png').save(tmp_path / 'in/turned.jpg', exif=exif)
+    assert predict(tmp_path / 'in', '--coco') == 0
+    moved = shutil.move(tmp_path / 'out', tmp_path / 'moved')
+    assert len(COCO(moved / 'pseudo_labels.json').anns) == len(read_predictions(moved))
+    assert load_data(moved).classes == CLASSES
+
+    dataset = RetinaDataset(moved / 'pseudo_labels.json', split='all', test_mode=True)
+    assert len(dataset) == 3
+    for info in map(dataset.get_data_info, range(3)):
+        name = os.path.relpath(info['img_path'], tmp_path / 'in')
+        rows = [row for row in read_predictions(moved) if row['file_name'] == name]
+        assert (info['width'], info['height']) == ((90, 120) if 'turned' in name else (120, 90))
+        assert len(info['instances']) == len(rows) > 0
+        for instance, row in zip(info['instances'], rows):
+            x, y, width, height = row['bbox']
+            assert instance['bbox'] == pytest.approx([x, y, x + width, y + height], abs=1e-3)
+            assert instance['score'] == pytest.approx(row['score']) and row['score'] < 1
+            assert instance['bbox_label'] == row['category_id']
+
+
+def test_only_a_batch_is_held_in_memory(tmp_path, predict, monkeypatch):
+    for number in range(12):
+        save_picture(tmp_path / 'in' / f'{number}.jpg')
+    made, alive = {'as_rgb': [], 'backdrop': []}, {'as_rgb': [], 'backdrop': []}
+
+    def watch(name, real):
+        def watched(image):
+            alive[name].append(sum(ref() is not None for ref in made[name]))
+            made[name].append(weakref.ref(result := real(image)))
+            return result
+
+        monkeypatch.setattr(batch_job, name, watched)
+
+    for name in made:
+        watch(name, getattr(batch_job, name))
+    assert predict(tmp_path / 'in', '--batch-size', 2) == 0
+    assert alive['as_rgb'] == [0] * 12 and np.max(alive['backdrop']) <= 2
