@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,9 +82,10 @@ def running(cfg: Config, args: argparse.Namespace) -> Iterator[Runner]:
     except RuntimeError as error:
         if not launch.is_lost_contact(error):
             raise
+        detail = re.sub(r'^\[.*?\] ', '', str(error)).partition('\n')[0].partition('. ')[0]
         raise UserError(
-            f'Lost contact with another rank ({str(error).splitlines()[0]}). Its own output says '
-            'why. Start the job again; with --resume, training carries on from its last checkpoint.'
+            f'Lost contact with another rank ({detail}). Its own output says why. Start the job '
+            'again; with --resume, training carries on from its last checkpoint.'
         ) from error
     if not joined_before and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

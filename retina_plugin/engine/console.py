@@ -10,7 +10,8 @@ _LOG_FILE_ONLY = re.compile(
     r'\s*(-+\nSystem environment|Config:\n|Hooks will be executed|Distributed training is not used'
     r'|Exp name:|paramwise_options|\S+ is skipped since its requires_grad|Saving checkpoint at'
     r'|load model from:|Loads checkpoint by|"(FileClient|HardDiskBackend)"'
-    r'|(Epoch|Iter)\((val|test)\) (\[\d+\])?\[(?P<last>\d+)/(?P=last)\]    )'
+    r'|(Epoch|Iter)\((val|test)\) +(\[\d+\])?\[(?P<last>\d+)/(?P=last)\]    '
+    r'|(Epoch|Iter)\((val|test)\) [][\d/ ]+eta: 0:00:[012])'  # Progress, with seconds to go.
 )
 
 

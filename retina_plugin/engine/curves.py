@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from mmdet.registry import HOOKS
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
@@ -25,6 +26,7 @@ class CurvesHook(Hook):
     def __init__(self) -> None:
         self._history: History | None = None
         self._drawn_at: int | None = None
+        self._chart: Chart | None = None
 
     @master_only
     def before_train(self, runner: Runner) -> None:
@@ -53,27 +55,44 @@ class CurvesHook(Hook):
     def _write(self, runner: Runner, history: History) -> None:
         self._drawn_at = runner.iter
         write_json(Path(runner.work_dir, 'history.json'), history)
+        self._chart = self._chart or Chart()
+        self._chart.update(history)
         with atomic_write(Path(runner.work_dir, 'curves.png')) as file:
-            draw(history).savefig(file, format='png', dpi=100)
+            self._chart.figure.savefig(file, format='png', dpi=100)
 
 
-def draw(history: History) -> Figure:
-    """Loss on the left and AP on the right, against the step."""
-    figure = Figure(figsize=(10, 4))
-    figure.subplots_adjust(left=0.07, right=0.98, bottom=0.13, top=0.92)
-    loss, ap = figure.subplots(1, 2, sharex=True)
-    for axes, part, key, label in (
-        (loss, 'train', 'loss', 'training'),
-        (loss, 'val', 'val_loss', 'validation'),
-        (ap, 'val', 'coco/bbox_mAP', 'AP'),
-        (ap, 'val', 'coco/bbox_mAP_50', 'AP50'),
-        (ap, 'val', 'pascal_voc/mAP', 'VOC mAP'),
-    ):
-        if points := [(point['step'], point[key]) for point in history[part] if key in point]:
-            axes.plot(*zip(*points), marker='o' if part == 'val' else '', ms=4, label=label)
-            axes.legend()
-    loss.set(title='Loss', xlabel='step', ylim=(0, None))
-    ap.set(title='Validation AP', xlabel='step', ylim=(0, 1))
-    for axes in (loss, ap):
-        axes.grid(alpha=0.3)
-    return figure
+class Chart:
+    """Loss on the left and AP on the right, against the step.
+
+    One figure serves a whole run, because a discarded one holds megabytes until Python next
+    collects its oldest garbage.
+    """
+
+    def __init__(self) -> None:
+        self.figure = Figure(figsize=(10, 4))
+        self.figure.subplots_adjust(left=0.07, right=0.98, bottom=0.13, top=0.92)
+        self._loss, self._ap = self.figure.subplots(1, 2, sharex=True)
+        self._loss.set(title='Loss', xlabel='step')
+        self._ap.set(title='Validation AP', xlabel='step', ylim=(0, 1))
+        self._lines: dict[str, Line2D] = {}
+
+    def update(self, history: History) -> None:
+        """Show this history."""
+        for axes, part, key, label in (
+            (self._loss, 'train', 'loss', 'training'),
+            (self._loss, 'val', 'val_loss', 'validation'),
+            (self._ap, 'val', 'coco/bbox_mAP', 'AP'),
+            (self._ap, 'val', 'coco/bbox_mAP_50', 'AP50'),
+            (self._ap, 'val', 'pascal_voc/mAP', 'VOC mAP'),
+        ):
+            points = [(point['step'], point[key]) for point in history[part] if key in point]
+            if points and key not in self._lines:
+                marker = 'o' if part == 'val' else ''
+                (self._lines[key],) = axes.plot([], [], marker=marker, ms=4, label=label)
+                axes.legend()
+                axes.grid(alpha=0.3)
+            if points:
+                self._lines[key].set_data(*zip(*points))
+        self._loss.relim()
+        self._loss.autoscale()
+        self._loss.set_ylim(bottom=0)

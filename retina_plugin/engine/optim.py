@@ -1,5 +1,6 @@
 """Optimiser wrappers that never let a non-finite loss or gradient reach the weights."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from mmdet.registry import OPTIM_WRAPPERS
 from mmengine.dist import all_reduce
+from mmengine.logging import print_log
 from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
@@ -84,6 +86,10 @@ class GuardedOptimWrapper(OptimWrapper):
         super().load_state_dict(state_dict)
 
 
+def _cpu_has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 @OPTIM_WRAPPERS.register_module()
 class GuardedAmpOptimWrapper(GuardedOptimWrapper):
     """`AmpOptimWrapper`, guarded, for GPUs and CPUs.
@@ -107,6 +113,9 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
         if name not in ('float16', 'bfloat16'):
             raise UserError(f"optim_wrapper.dtype is {dtype!r}. Use 'float16' or 'bfloat16'.")
         self.cast_dtype: torch.dtype = getattr(torch, name)
+        if self.device_type == 'cpu' and not _cpu_has_bfloat16():
+            message = 'This CPU has no 16-bit arithmetic, so --amp will be many times slower.'
+            print_log(message, 'current', logging.WARNING)
         self._fixed_scale = float(loss_scale) if isinstance(loss_scale, int | float) else None
         settings: Any = {'init_scale': self._fixed_scale} if self._fixed_scale else loss_scale
         if settings != 'dynamic' and not isinstance(settings, dict):
