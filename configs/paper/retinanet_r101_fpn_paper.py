@@ -1,0 +1,5 @@
+_base_ = './retinanet_r50_fpn_paper.py'
+
+model = dict(
+    backbone=dict(depth=101, init_cfg=dict(checkpoint='open-mmlab://detectron2/resnet101_caffe'))
+)

@@ -1,0 +1,1 @@
+"""Analyses, benchmarks and sweeps."""

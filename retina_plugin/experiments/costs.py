@@ -1,0 +1,106 @@
+"""What a config costs to train and to run, on synthetic input."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mmdet.registry import MODELS
+from mmengine import Config, DefaultScope
+from mmengine.device import get_device
+from mmengine.model import revert_sync_batchnorm
+from mmengine.optim import build_optim_wrapper
+from torch.utils.flop_counter import FlopCounterMode
+
+from retina_plugin.engine.lookup import class_counts, dicts_in, type_name
+from retina_plugin.engine.model_file import model_from_checkpoint
+from retina_plugin.experiments.memory import peak_bytes
+from retina_plugin.experiments.synthetic import synthetic_batch
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Times are medians."""
+
+    input: str  # Batch x height x width.
+    parameters: int
+    gflops: float  # For one image, with a multiply-add counted once, as MMDetection counts.
+    train_images_per_second: float
+    train_peak_mb: float  # Tensors: weights, optimiser state and a step's peak.
+    latency_ms: float  # One image, from pixels to detections.
+
+
+def input_size(cfg: Config) -> tuple[int, int]:
+    """The (height, width) of the largest landscape image that the test pipeline gives."""
+    for step in dicts_in(cfg.get('test_dataloader')):
+        if 'Resize' in type_name(step) and (scale := step.get('scale')):
+            return (scale, scale) if isinstance(scale, int) else (min(scale), max(scale))
+    return 800, 1333
+
+
+def measure(cfg: Config, checkpoint: str | None, repeats: int) -> Costs:
+    """Time the config's model on the device that is there, with its optimiser and precision."""
+    device, size, batch = get_device(), input_size(cfg), cfg.train_dataloader.batch_size
+    with DefaultScope.overwrite_default_scope('mmdet'):
+        if checkpoint:
+            model: Any = model_from_checkpoint(cfg, checkpoint).build()
+        else:
+            model = _untrained(cfg)
+        model = model.to(device).eval()
+        optimiser = build_optim_wrapper(model, copy.deepcopy(cfg.optim_wrapper))
+    for group in optimiser.param_groups:
+        group['lr'] = 0.0  # The same work at every step, with no risk of diverging on noise.
+    classes = min(class_counts(cfg.model), default=1)
+    one, many = synthetic_batch(1, size, 7, classes), synthetic_batch(batch, size, 7, classes)
+
+    with torch.no_grad():
+        with FlopCounterMode(display=False) as counter:
+            model(**model.data_preprocessor(copy.deepcopy(one)), mode='tensor')
+        latency = _median_seconds(lambda: model.test_step(copy.deepcopy(one)), repeats)
+
+    def step() -> None:
+        model.train_step(copy.deepcopy(many), optimiser)
+
+    model.train()
+    step_seconds = _median_seconds(step, repeats)
+    state = [value for each in optimiser.optimizer.state.values() for value in each.values()]
+    held = sum(each.nbytes for each in (*model.parameters(), *state) if torch.is_tensor(each))
+    return Costs(
+        input=f'{batch}x{size[0]}x{size[1]}',
+        parameters=sum(weights.numel() for weights in model.parameters()),
+        gflops=counter.get_total_flops() / 2e9,
+        train_images_per_second=batch / step_seconds,
+        train_peak_mb=(held + peak_bytes(step, device)) / 1e6,
+        latency_ms=latency * 1e3,
+    )
+
+
+def _untrained(cfg: Config) -> Any:
+    """The model with fresh weights, so that nothing is downloaded."""
+    settings = copy.deepcopy(cfg.model)
+    for part in dicts_in(settings):
+        if type_name(part.get('init_cfg') if isinstance(part.get('init_cfg'), dict) else {}) == 'Pretrained':
+            part['init_cfg'] = None
+    model = revert_sync_batchnorm(MODELS.build(settings))
+    for part in model.children():
+        if hasattr(part, 'init_weights'):
+            part.init_weights()
+    return model
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """The wall time of one call, including what it leaves queued on a GPU."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def _median_seconds(work: Callable[[], object], repeats: int) -> float:
+    work()
+    return statistics.median(seconds(work) for _ in range(repeats))
