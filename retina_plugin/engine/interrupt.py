@@ -41,7 +41,7 @@ class InterruptHook(Hook):
         self._signal = 0
         self._replaced: dict[int, Any] = {}
         self._active = False
-        self._shared_val_batches = 0
+        self._val_polls: set[int] = set()  # Batches at which ranks have yet to compare notes.
 
     def before_train(self, runner: Runner) -> None:
         self._active = bool(hooks_of(runner, SafeCheckpointHook))
@@ -74,12 +74,16 @@ class InterruptHook(Hook):
             self._stop(runner, runner.iter + 1, number)
 
     def before_val(self, runner: Runner) -> None:
-        self._shared_val_batches = min(dist.all_gather_object(len(runner.val_dataloader)))
+        # Ranks must poll equally often, though some have fewer batches or run one in parts.
+        self._val_polls = set(range(min(dist.all_gather_object(len(runner.val_dataloader)))))
 
     def after_val_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        if batch_idx < self._shared_val_batches and (number := self._agreed_signal(batch_idx)):
+        if batch_idx not in self._val_polls:
+            return
+        self._val_polls.remove(batch_idx)
+        if number := self._agreed_signal(batch_idx):
             for ema in hooks_of(runner, EMAHook):  # Takes the averaged weights out again.
                 ema.after_val_epoch(runner)
             self._stop(runner, runner.iter, number)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from mmdet.models.dense_heads import AnchorHead, FCOSHead
+from mmdet.models.dense_heads import AnchorHead, FCOSHead, RetinaHead
 from mmdet.registry import HOOKS
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
@@ -34,7 +34,9 @@ class ValLossHook(Hook):
     def before_val_epoch(self, runner: Runner) -> None:
         model = bare_model(runner)
         head = getattr(model, 'bbox_head', None)
-        if not isinstance(head, AnchorHead | FCOSHead) or not head.train_cfg:
+        # Other heads' losses wait for all ranks, which need not validate in step.
+        kinds = RetinaHead if runner.distributed else AnchorHead | FCOSHead
+        if not isinstance(head, kinds) or not head.train_cfg:
             return
         steps = [type_name(step) for step in dicts_in(runner.cfg.get('val_dataloader'))]
         later = steps[steps.index('LoadAnnotations') :] if 'LoadAnnotations' in steps else []

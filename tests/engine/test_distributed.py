@@ -81,6 +81,15 @@ def test_a_job_survives_a_signal_to_one_rank_and_the_death_of_one(project, tmp_p
     assert_same_state(tmp_path / 'whole/epoch_2.pth', tmp_path / 'broken/epoch_2.pth')
 
 
+def test_ranks_may_have_unequal_shares_of_validation(project, tmp_path):
+    options = ('--epochs', 1, 'val_dataloader.sampler.round_up=False')
+    statuses, outputs = run_ranks(project.argv('train', tmp_path, *TORCHRUN, *options), tmp_path)
+    assert statuses == [0, 0], outputs
+    assert project.train(tmp_path / 'one', '--resume', tmp_path / 'epoch_1.pth', *options) == 0
+    two, one = (json.loads((w / 'metrics.json').read_text()) for w in (tmp_path, tmp_path / 'one'))
+    assert two == pytest.approx({**one, 'step': 2}, abs=1e-5)
+
+
 def test_one_ranks_bad_loss_stops_both(project, tmp_path):
     argv = project.argv('train', tmp_path, *TORCHRUN, *mishap('bad_pixels', 3, rank=1))
     statuses, outputs = run_ranks(argv, tmp_path)
