@@ -70,7 +70,7 @@ def predict_files(
         files += [writers.csv_writer(out / CSV_FILE)] if csv else []
         files += [writers.coco_writer(out / COCO_FILE, detector.classes)] if coco else []
         outputs = [stack.enter_context(file) for file in files]
-        for found in detector.stream(readable()):
+        for found in detector.stream(readable(), tile_bar=True):
             source, size, picture = waiting.popleft()
             for write in outputs:
                 write(writers.Prediction(source, *size, found))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, overload
 
 import numpy as np
+from tqdm import tqdm
 
 from retina_plugin.deploy.detections import Detections
 from retina_plugin.deploy.onnx_network import OnnxNetwork
@@ -107,15 +108,25 @@ class Detector:
             )
         return found if isinstance(images, list | tuple) else found[0]
 
-    def stream(self, images: Iterable[ImageLike]) -> Iterator[Detections]:
-        """Each image's detections in turn, holding no more than a batch. See their `capped`."""
-        pixels = map(as_rgb, images)
-        return self._batched(pixels) if self.tile is None else map(self._tiled, pixels)
+    def stream(
+        self, images: Iterable[ImageLike], *, tile_bar: bool = False
+    ) -> Iterator[Detections]:
+        """Each image's detections in turn, holding no more than a batch. See their `capped`.
 
-    def _tiled(self, image: np.ndarray) -> Detections:
+        With `tile_bar`, an image whose tiles take a while shows a progress bar.
+        """
+        pixels = map(as_rgb, images)
+        if self.tile is None:
+            return self._batched(pixels)
+        return map(self._tiled, pixels, itertools.repeat(tile_bar))
+
+    def _tiled(self, image: np.ndarray, bar: bool) -> Detections:
         assert self.tile is not None
         windows = tile_windows(image.shape[1], image.shape[0], self.tile, self.overlap)
-        found = self._batched(image[y1:y2, x1:x2] for x1, y1, x2, y2 in windows)
+        counted = tqdm(
+            windows, 'Tiles', unit='', delay=2, leave=False, disable=None if bar else True
+        )
+        found = self._batched(image[y1:y2, x1:x2] for x1, y1, x2, y2 in counted)
         return merge_tiles(list(found), windows, self._decoding.class_agnostic)
 
     def _batched(self, images: Iterable[np.ndarray]) -> Iterator[Detections]:

@@ -47,7 +47,7 @@ def check_graph(file: bytes, network: TorchNetwork, settings: Settings) -> Agree
     opened = open_session(_opened_up(file), 'cpu') if settings.has_nms else session
     decoding = replace(settings.decoding, min_score=-1)
     rng = np.random.default_rng(0)
-    gaps = []
+    gaps: list[np.ndarray] = []
     for count, height, width in _PROBES:
         images = [_probe(rng, height, width) for _ in range(count)]
         candidates = found = run_session(session, images)

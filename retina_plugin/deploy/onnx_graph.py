@@ -85,8 +85,8 @@ class _Traced(nn.Module):
         padded = F.pad(images, (0, right, 0, below), value=prepare.pad_value)
         boxes, scores, labels = self.decode(*self.model.bbox_head(self.model.extract_feat(padded)))
         if self.clip:
-            # While tracing, sizes are tensors.
-            limits = torch.stack([width, height, width, height]).float()
+            sides: list[Any] = [width, height, width, height]  # While tracing, sizes are tensors.
+            limits = torch.stack(sides).float()
             boxes = torch.minimum(boxes.clamp(min=0), limits)
         return boxes, scores, labels
 

@@ -75,9 +75,8 @@ def _interiors(windows: np.ndarray) -> np.ndarray:
 
 
 def _within(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
-    return ((boxes[..., :2] >= regions[..., :2]) & (boxes[..., 2:] <= regions[..., 2:])).all(
-        axis=-1
-    )
+    fits = (boxes[..., :2] >= regions[..., :2]) & (boxes[..., 2:] <= regions[..., 2:])
+    return fits[..., 0] & fits[..., 1]
 
 
 def _links(

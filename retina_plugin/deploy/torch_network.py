@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ class TorchNetwork:
             file = load_model(checkpoint)
         else:
             file = model_from_checkpoint(load_config(config), checkpoint)
-        self.model = file.build()
+        self.model: Any = file.build()
         if not isinstance(self.model, SingleStageDetector):
             raise UserError(
                 f'{checkpoint} holds a {type(self.model).__name__}, but predict and export serve '

@@ -1,0 +1,108 @@
+"""Memory of `retina predict`, over many images and on one huge image. Linux only.
+
+python benchmarks/predict_memory.py many --images 10000
+python benchmarks/predict_memory.py huge --side 20000
+
+The model is tiny and untrained, so that what is measured is everything around it.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import tempfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+import psutil
+from mmengine import DefaultScope
+from mmengine.registry import MODELS
+
+from retina_plugin.catalog import load_config
+from retina_plugin.cli.main import main as retina
+from retina_plugin.deploy import Detector
+from retina_plugin.deploy.torch_network import TorchNetwork
+from retina_plugin.engine.flags import apply_image_size
+from retina_plugin.engine.model_file import ModelFile, portable_config, save_model
+
+MIB = 1 << 20
+TINY = {
+    'model.backbone.base_channels': 4,
+    'model.neck': dict(in_channels=[4, 8, 16, 32], out_channels=4),
+    'model.bbox_head': dict(in_channels=4, feat_channels=4, stacked_convs=1, num_classes=2),
+    'model.test_cfg': dict(max_per_img=10, nms_pre=20),
+}
+
+
+def save_tiny_model(path):
+    cfg = load_config('retinanet_r18_fpn_focal_small')
+    cfg.merge_from_dict(TINY)
+    apply_image_size(cfg, 64)
+    with DefaultScope.overwrite_default_scope('mmdet'):
+        weights = MODELS.build(cfg.model).state_dict()
+    save_model(path, ModelFile(weights, ['cat', 'dog'], portable_config(cfg)))
+
+
+def save_image(path, side):
+    patches = np.random.default_rng(0).integers(0, 255, (40, 40, 3), dtype=np.uint8)
+    cv2.imwrite(str(path), cv2.resize(patches, (side, side), interpolation=cv2.INTER_NEAREST))
+
+
+def watched_predict(folder, *flags):
+    """Run the command, and give the resident MiB at each batch."""
+    process, seen, real = psutil.Process(), [], TorchNetwork.__call__
+
+    def watched(*args):
+        seen.append(process.memory_info().rss / MIB)
+        return real(*args)
+
+    TorchNetwork.__call__ = watched
+    inputs = [str(folder / name) for name in ('model.pth', 'images')]
+    assert retina(['predict', *inputs, '--out', str(folder / 'out'), '--threshold=0', *flags]) == 0
+    return seen
+
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def many(folder, count):
+    save_image(folder / 'one.jpg', 128)
+    for number in range(count):
+        os.link(folder / 'one.jpg', folder / 'images' / f'{number}.jpg')
+    seen = watched_predict(folder, '--csv', '--coco')
+    for share in (0.01, 0.1, 0.5, 1):
+        print(f'after {share * count:,.0f} images: {seen[int(share * (len(seen) - 1))]:.0f} MiB')
+
+
+def huge(folder, side):
+    # In a process of its own, so that drawing it is no part of this one's peak.
+    writer = multiprocessing.Process(target=save_image, args=(folder / 'images' / 'a.jpg', side))
+    writer.start()
+    writer.join()
+    next(Detector(folder / 'model.pth').stream([np.zeros((64, 64, 3), np.uint8)]))
+    before = psutil.Process().memory_info().rss / MIB
+    seen = watched_predict(folder, '--tile', '640')
+    print(f'the pixels: {3 * side * side / MIB:.0f} MiB; Python and the model: {before:.0f} MiB')
+    print(f'while tiling: {min(seen):.0f} to {max(seen):.0f} MiB; peak: {peak():.0f} MiB')
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('case', choices=('many', 'huge'))
+    parser.add_argument('--images', type=int, default=10_000)
+    parser.add_argument('--side', type=int, default=20_000)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / 'images').mkdir()
+        save_tiny_model(folder / 'model.pth')
+        if args.case == 'many':
+            many(folder, args.images)
+        else:
+            huge(folder, args.side)
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,87 @@
+"""AP on one large mosaic of a split's images, with and without tiles.
+
+python benchmarks/tiles.py MODEL DATA --tile 480
+"""
+
+import argparse
+import math
+
+import numpy as np
+import torch
+from torchvision.ops import batched_nms
+
+from retina_plugin.data import RetinaDataset
+from retina_plugin.data.images import read_image
+from retina_plugin.deploy import Detections, Detector
+from retina_plugin.deploy.tiles import merge_tiles, tile_windows
+from retina_plugin.evaluation.records import result_of
+from retina_plugin.evaluation.scoring import score
+
+
+def mosaic(infos):
+    """The images in a grid, each one's window in it, and their boxes."""
+    width, height = (max(info[side] for info in infos) for side in ('width', 'height'))
+    columns = math.ceil(math.sqrt(len(infos)))
+    canvas = np.zeros((math.ceil(len(infos) / columns) * height, columns * width, 3), np.uint8)
+    windows, instances = [], []
+    for place, info in enumerate(infos):
+        x, y = place % columns * width, place // columns * height
+        windows.append((x, y, x + info['width'], y + info['height']))
+        canvas[y : y + info['height'], x : x + info['width']] = read_image(info['img_path'])
+        instances += [dict(one, bbox=np.add(one['bbox'], [x, y] * 2)) for one in info['instances']]
+    return canvas, np.array(windows), instances
+
+
+def in_windows(detector, image, windows):
+    return list(detector.stream(image[y1:y2, x1:x2] for x1, y1, x2, y2 in windows))
+
+
+def pooled(parts, windows):
+    boxes = [part.boxes + np.float32(window[[0, 1, 0, 1]]) for part, window in zip(parts, windows)]
+    scores, labels = [part.scores for part in parts], [part.labels for part in parts]
+    return Detections(*map(np.concatenate, (boxes, scores, labels)))
+
+
+def plain_nms(found):
+    arrays = map(torch.from_numpy, (found.boxes, found.scores, found.labels))
+    return found.select(batched_nms(*arrays, 0.5).numpy())
+
+
+def figures(found, instances, num_classes):
+    predicted = dict(bboxes=found.boxes, scores=found.scores, labels=found.labels)
+    result = result_of(dict(instances=instances, pred_instances=predicted))
+    summary = score([result], num_classes, max_detections=max(len(found), 1)).summary
+    return f'{summary["mAP"]:.3f} | {summary["mAP_50"]:.3f}'
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('model')
+    parser.add_argument('data')
+    parser.add_argument('--split', default='test')
+    parser.add_argument('--tile', type=int, required=True)
+    args = parser.parse_args()
+
+    detector = Detector(args.model, threshold='all')
+    metainfo = dict(classes=detector.classes)
+    dataset = RetinaDataset(args.data, split=args.split, metainfo=metainfo, test_mode=True)
+    image, originals, instances = mosaic([dataset.get_data_info(i) for i in range(len(dataset))])
+    height, width = image.shape[:2]
+    windows = tile_windows(width, height, args.tile, args.tile // 4)
+    tiles = in_windows(detector, image, windows)
+    rows = {
+        'the mosaic, whole': next(detector.stream([image])),
+        'tiles, joined by plain NMS': plain_nms(pooled(tiles, windows)),
+        f'`--tile {args.tile}`': merge_tiles(tiles, windows),
+        'the original images, one by one': pooled(
+            in_windows(detector, image, originals), originals
+        ),
+    }
+    print(f'{len(dataset)} images, {width} x {height}, {len(instances)} boxes, {len(tiles)} tiles')
+    print('| input | AP | AP50 |\n|---|---|---|')
+    for name, found in rows.items():
+        print(f'| {name} | {figures(found, instances, len(detector.classes))} |', flush=True)
+
+
+if __name__ == '__main__':
+    main()
