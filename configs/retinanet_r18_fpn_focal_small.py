@@ -32,6 +32,7 @@ no_workers = dict(num_workers=0, persistent_workers=False)  # The cores are bett
 train_dataloader = dict(batch_size=4, dataset=dict(pipeline=train_pipeline), **no_workers)
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
 test_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
+tta_pipeline = None  # --tta flips only: stock's scales are for 800 px models.
 
 train_cfg = dict(max_epochs=6)
 optim_wrapper = dict(optimizer=dict(lr=1e-3), clip_grad=dict(max_norm=10))

@@ -19,6 +19,7 @@ sweep = {
     'small': {},
     'GIoU': giou,
     '+ GroupNorm': {**giou, 'model.bbox_head.norm_cfg': dict(type='GN', num_groups=16)},
+    '+ live batch norm': {**giou, 'model.backbone.norm_eval': False},
     '+ quality focal loss': {
         **giou,
         'model.bbox_head.soft_target': 'iou',

@@ -17,7 +17,7 @@ from retina_plugin.errors import UserError
 from retina_plugin.experiments.variants import Variant
 from retina_plugin.files import atomic_write, write_json
 
-_DIVERGED = re.compile(r'^error: .*(diverged|not finite)', re.IGNORECASE | re.MULTILINE)
+_DIVERGED = 'error: Training diverged'
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _retina(command: str, cfg: Config, folder: Path, *arguments: str) -> bool:
     with open(log, 'wb') as output:
         status = subprocess.call([*line, '--work-dir', str(folder)], stdout=output, stderr=output)
     said = log.read_text(errors='replace')
-    if status and not _DIVERGED.search(said):
+    if status and _DIVERGED not in said:
         ending = '\n'.join(said.splitlines()[-8:])
         raise UserError(f'`retina {command}` stopped with status {status}. From {log}:\n{ending}')
     return not status
