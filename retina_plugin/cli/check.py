@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     except UserError as error:
         if args.json:
             refusal = Finding('refused', None, 1, [str(error)]).as_dict()
-            nothing = {'format': args.format, 'classes': [], 'splits': {}, 'anchors': None}
+            nothing: dict = {'format': args.format, 'classes': [], 'splits': {}, 'anchors': None}
             print(json.dumps({**nothing, 'findings': [refusal], 'can_train': False}, indent=2))
         raise
     if args.json:

@@ -1,5 +1,6 @@
 """Matching classes by name: between splits, and between the data and a config."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,7 +14,8 @@ from retina_plugin.data.text import tidy_name
 def match_names(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     """The position of each of `names` in `known`, or -1.
 
-    Letter case is overlooked, as is an underscore for a space, where that leaves one candidate.
+    Letter case and width, a final full stop and an underscore for a space are overlooked, where
+    that leaves one candidate.
     """
     exact = {str(name): position for position, name in enumerate(known)}
     given = set(names)
@@ -51,12 +53,14 @@ def _usual_spellings(drafts: Sequence[Draft], findings: Findings) -> dict[str, s
         counts.update(dict(zip(draft.classes, draft.label_counts())))
     usual: dict[str, str] = {}
     spelling = {}
-    for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        spelling[name] = usual.setdefault(name.casefold() if len(name) > 2 else name, name)
+    for name in sorted(
+        counts, key=lambda name: (-counts[name], len(name.encode()), name.swapcase())
+    ):
+        spelling[name] = usual.setdefault(_fold(name) if len(name) > 2 else name, name)
         if spelling[name] != name:
             findings.add('merged_class', None, f'{name!r} as {spelling[name]!r}')
     return spelling
 
 
 def _fold(name: str) -> str:
-    return tidy_name(name.replace('_', ' ')).casefold()
+    return tidy_name(unicodedata.normalize('NFKC', name).replace('_', ' ')).rstrip('.').casefold()

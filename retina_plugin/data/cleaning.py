@@ -34,7 +34,7 @@ def clean(split: Split, name: str, relative: bool, findings: Findings) -> Split:
     with np.errstate(invalid='ignore', over='ignore'):
         xyxy = split.boxes.xyxy
         valid = np.isfinite(xyxy.astype(np.float32)).all(1) & (xyxy[:, 2:] > xyxy[:, :2]).all(1)
-    split = _drop(split, ~valid, 'invalid_box', name, findings)
+    split = _drop(split, np.asarray(~valid), 'invalid_box', name, findings)
     _refuse_bad_scores(split)
     if not relative:
         split = _drop(split, _in_unit_square(split), 'unit_box', name, findings)

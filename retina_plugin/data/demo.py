@@ -158,8 +158,8 @@ def _draw_clutter(pen: ImageDraw.ImageDraw, demo: Demo, rng: np.random.Generator
 
 
 def _random_box(demo: Demo, rng: np.random.Generator) -> list[int]:
-    sides = rng.uniform(*demo.object_size) * rng.uniform(0.88, 1.12, 2)
-    sides = sides.clip(*demo.object_size).round().astype(int)
+    wanted = rng.uniform(*demo.object_size) * rng.uniform(0.88, 1.12, 2)
+    sides = wanted.clip(*demo.object_size).round().astype(int)
     return [*rng.integers(0, demo.image_size - sides, endpoint=True).tolist(), *sides.tolist()]
 
 

@@ -97,12 +97,14 @@ def _folders(source: Source, near: Path, name: str) -> Iterator[Path]:
     tag = near.stem.removeprefix('instances_').casefold()
     split = split_named(near.stem) or split_named(name) or split_named(home.name)
     # annotations/train/x.xml has its image two folders up, in images/train.
-    bases = [home, *home.parents[: 2 if split_named(home.name) else 1]]
+    nested = split_named(home.name) or source.path in home.parent.parents
+    bases = [home, *home.parents[: 2 if nested else 1]]
     if source.images:
         bases = [*bases, source.images] if source.images_optional else [source.images]
 
     def below(folder: Path, depth: int) -> Iterator[Path]:
-        own, shared = [], []
+        own: list[Path] = []
+        shared: list[Path] = []
         for child in _subfolders(folder) if depth else ():
             named = split_named(child.name)
             if child.name.casefold() == tag:

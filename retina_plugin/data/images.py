@@ -134,7 +134,7 @@ def _orientation(image: Image.Image) -> int:
     exif = Image.Exif()
     try:
         exif.load(image.info['exif'])
-        orientation = exif.get(ExifTags.Base.Orientation)
+        orientation = int(exif.get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers show a photo with a garbled tag as stored.
         return 1
     return orientation if orientation in range(1, 9) else 1

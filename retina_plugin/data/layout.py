@@ -26,6 +26,7 @@ IMAGE_SUFFIXES = (
 )
 SEARCH_DEPTH = 4
 
+_WORD = re.compile('[A-Z]?[a-z]+|[A-Z]+(?![a-z])')
 _SPLIT_WORDS = {
     **dict.fromkeys(('train', 'training', 'trainval'), 'train'),
     **dict.fromkeys(('val', 'valid', 'validation', 'validate', 'eval', 'dev'), 'val'),
@@ -35,7 +36,7 @@ _SPLIT_WORDS = {
 
 def words(name: str) -> list[str]:
     """The runs of letters in a name, in lower case: `JPEGImages_2` has 'jpeg' and 'images'."""
-    return [word.lower() for word in re.findall('[A-Z]?[a-z]+|[A-Z]+(?![a-z])', name)]
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def split_named(*names: str) -> str | None:
@@ -63,7 +64,8 @@ def walk(root: Path, depth: int | None = None) -> Iterator[tuple[Path, list[str]
         real = os.path.realpath(folder)
         if real in above or (above and not os.access(folder, os.R_OK)):
             continue
-        files, folders = [], []
+        files: list[str] = []
+        folders: list[str] = []
         with os.scandir(folder) as entries:
             for entry in entries:
                 if not entry.name.startswith(('.', '__MACOSX')):
@@ -135,8 +137,8 @@ def with_namesakes(recognised: list[Path], files: list[Path]) -> list[Path]:
     A damaged val.csv beside a sound train.csv must give its error, not a seeded split.
     """
 
-    def pattern(file: Path) -> tuple[str, ...]:
-        return tuple('*' if word in _SPLIT_WORDS else word for word in words(str(file)))
+    def pattern(file: Path) -> str:
+        return _WORD.sub(lambda word: '*' if split_named(word[0]) else word[0], str(file))
 
     patterns = set(map(pattern, recognised))
     return [file for file in files if pattern(file) in patterns]

@@ -88,7 +88,7 @@ class Split:
         boxes = replace(rest.boxes, image=(np.cumsum(keep) - 1)[rest.boxes.image])
         return replace(rest, images=_rows(self.images, keep), boxes=boxes)
 
-    def describe_box(self, row: int) -> str:
+    def describe_box(self, row: int | np.integer) -> str:
         """Where a person finds this box: file, line or id, coordinates and image."""
         image = self.boxes.image[row]
         corners = ', '.join(f'{value:g}' for value in self.boxes.xyxy[row])

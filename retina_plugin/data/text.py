@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
@@ -70,5 +71,5 @@ def parse_flag(text: str, where: str) -> bool:
 
 
 def tidy_name(name: object) -> str:
-    """A class name as text, with the spaces that nobody can see made regular."""
-    return ' '.join(str(name).split())
+    """A class name as text, with the differences that nobody can see made regular."""
+    return ' '.join(unicodedata.normalize('NFC', str(name)).replace('\0', '').split())

@@ -6,7 +6,7 @@ import numpy as np
 from mmdet.models.task_modules import AnchorGenerator
 from scipy.optimize import differential_evolution
 
-_MAX_BOXES = 1500
+_SAMPLE = 1000
 _SCALES = (0.5, 16)  # In strides.
 _RATIOS = (1 / 20, 20)  # Height over width.
 _MARGIN = 0.1  # IoU past the threshold that still counts, as augmentation moves boxes.
@@ -49,15 +49,20 @@ def best_overlaps(
     return best
 
 
-def fit_anchors(boxes: np.ndarray, generator: AnchorGenerator, threshold: float) -> AnchorShapes:
+def fit_anchors(
+    boxes: np.ndarray, labels: np.ndarray, generator: AnchorGenerator, threshold: float
+) -> AnchorShapes:
     """Seeded search for as many scales and ratios as `generator` has, so the head keeps its size.
 
     Args:
         boxes: (B, 4) xyxy at the network's input.
+        labels: (B,) so that a rare class is not given up for a common one.
         generator: Gives the grids and the starting point.
         threshold: The IoU that makes an anchor an object.
     """
-    boxes = np.random.default_rng(0).permutation(boxes)[:_MAX_BOXES]
+    counts = np.bincount(labels)
+    weights = 1 / len(labels) + 1 / (counts[labels] * np.count_nonzero(counts))
+    boxes = np.random.default_rng(0).choice(boxes, _SAMPLE, p=weights / weights.sum())
     count = len(generator.scales)
     bounds = np.log([_SCALES] * count + [_RATIOS] * len(generator.ratios))
     start = np.log([*generator.scales.tolist(), *generator.ratios.tolist()])

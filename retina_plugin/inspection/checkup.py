@@ -13,6 +13,7 @@ from retina_plugin.inspection.anchor_fit import AnchorShapes, fit_anchors
 from retina_plugin.inspection.coverage import Coverage, Matcher, Reach
 
 GOOD_COVERAGE = 0.9  # Below this share of matched boxes, other anchors are looked for.
+GOOD_CLASS_COVERAGE = 0.5  # The same for any one class, as AP weighs a rare class like the rest.
 WORTHWHILE_GAIN = 0.02
 
 
@@ -76,6 +77,10 @@ class Checkup:
     def _outcome(self, coverage: Coverage) -> dict:
         return {
             'coverage': {reach.name.lower(): coverage.share(reach) for reach in Reach},
+            'matched_by_class': {
+                self.data.classes[label]: share
+                for label, share in coverage.matched_by_label().items()
+            },
             'states': coverage.anchors,
             'implied_prior': coverage.prior(len(self.data.classes)),
         }
@@ -104,7 +109,7 @@ def check_data(data: DataSet, cfg: Config, config_name: str, sample: int) -> Che
     audit.note_copied_images(data, findings)
     study = _study(data, cfg, matcher, sample)
     if study:
-        _note_coverage(study, findings)
+        _note_coverage(study, data.classes, findings)
     return Checkup(data, config_name, findings, study)
 
 
@@ -117,23 +122,49 @@ def _study(data: DataSet, cfg: Config, matcher: Matcher, sample: int) -> AnchorS
     before = matcher.measure(split, images)
     if not len(before.rows):
         return None
-    if before.share(Reach.MATCHED) < GOOD_COVERAGE:
-        better = fit_anchors(before.boxes, matcher.generator, matcher.threshold)
+    if _is_poor(before):
+        better = fit_anchors(before.boxes, before.labels, matcher.generator, matcher.threshold)
         after = Matcher(cfg, better.as_config()).measure(split, images)
-        if after.share(Reach.MATCHED) >= before.share(Reach.MATCHED) + WORTHWHILE_GAIN:
+        if _merit(after) >= _merit(before) + WORTHWHILE_GAIN:
             return AnchorStudy(name, split, matcher, before, better, after)
     return AnchorStudy(name, split, matcher, before)
 
 
-def _note_coverage(study: AnchorStudy, findings: Findings) -> None:
-    rows = study.coverage.rows[study.coverage.reach == Reach.NONE]
+def _merit(coverage: Coverage) -> float:
+    """Halfway between counting every box alike and counting every class alike."""
+    by_class = np.mean(list(coverage.matched_by_label().values()))
+    return float(coverage.share(Reach.MATCHED) + by_class) / 2
+
+
+def _neglected(coverage: Coverage) -> dict[int, float]:
+    """The matched share of each poorly covered class that has enough boxes to tell."""
+    counts, shares = np.bincount(coverage.labels), coverage.matched_by_label()
+    return {
+        label: share
+        for label, share in shares.items()
+        if share < GOOD_CLASS_COVERAGE and counts[label] >= 10
+    }
+
+
+def _is_poor(coverage: Coverage) -> bool:
+    return coverage.share(Reach.MATCHED) < GOOD_COVERAGE or bool(_neglected(coverage))
+
+
+def _note_coverage(study: AnchorStudy, classes: list[str], findings: Findings) -> None:
+    coverage = study.coverage
+    rows = coverage.rows[coverage.reach == Reach.NONE]
     findings.add_many('unreached_box', study.name, len(rows), map(study.split.describe_box, rows))
-    matched = study.coverage.share(Reach.MATCHED)
-    if matched < GOOD_COVERAGE:
-        remedies = ['Try the suggested anchors.'] if study.better else []
-        if (study.coverage_after or study.coverage).share(Reach.MATCHED) < GOOD_COVERAGE:
-            remedies.append('Boxes smaller than the finest stride need a larger --image-size.')
-        findings.add('poor_coverage', None, ' '.join([f'{matched:.1%} have one.', *remedies]))
+    if _is_poor(coverage):
+        text = f'{coverage.share(Reach.MATCHED):.1%} of all boxes have one.'
+        if study.better:
+            text += ' Try the suggested anchors.'
+        if _is_poor(study.coverage_after or coverage):
+            text += ' Boxes near the finest stride in size need a larger --image-size.'
+        findings.add('poor_coverage', None, text)
+    for label, share in _neglected(coverage).items():
+        findings.add(
+            'poor_coverage', None, f'{share:.1%} of the {classes[label]!r} boxes have one.'
+        )
 
 
 def _counts(split: Split, classes: list[str]) -> dict:

@@ -37,6 +37,7 @@ class Coverage:
         images: How many images were matched.
         rows: (B,) rows in the split's box table.
         boxes: (B, 4) xyxy at the network's input.
+        labels: (B,)
         reach: (B,) `Reach`.
         anchors: How many are 'object', 'ignore' and 'background', over all those images.
     """
@@ -44,11 +45,17 @@ class Coverage:
     images: int
     rows: np.ndarray
     boxes: np.ndarray
+    labels: np.ndarray
     reach: np.ndarray
     anchors: dict[str, int]
 
     def share(self, reach: Reach) -> float:
         return float((self.reach == reach).mean())
+
+    def matched_by_label(self) -> dict[int, float]:
+        matched = self.reach == Reach.MATCHED
+        labels = np.unique(self.labels).tolist()
+        return {label: float(matched[self.labels == label].mean()) for label in labels}
 
     def prior(self, classes: int) -> float:
         """The share of trained class outputs whose target is positive."""
@@ -114,7 +121,7 @@ class Matcher:
         ignore, background, objects = states.tolist()
         anchors = {'object': objects, 'ignore': ignore, 'background': background}
         rows, boxes, reach = map(np.concatenate, zip(*parts))
-        return Coverage(len(images), rows, boxes, reach, anchors)
+        return Coverage(len(images), rows, boxes, split.boxes.label[rows], reach, anchors)
 
     def _assign(
         self, boxes: np.ndarray, ignored: np.ndarray, size: tuple[int, int]

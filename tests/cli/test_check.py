@@ -101,3 +101,12 @@ def test_names_stay_text_in_the_terminal_and_the_page(tmp_path, capsys):
     assert not {'script', 'i'} & set(tags)
     assert (tags.count('img'), tags.count('rect')) == (1, 2)
     assert set(names) <= set(texts)
+
+
+def test_a_rare_class_that_no_anchor_fits_is_not_hidden_by_a_common_one(tmp_path, capsys):
+    dogs = [('dog', x, y, x + 24, y + 24) for x in (0, 14, 28, 42) for y in (0, 18, 36)]
+    scene = {f'p{i}': [*dogs, ('cat', 67, 10 + i, 79, 22 + i)] for i in range(10)}
+    result = check(capsys, write_csv(tmp_path, SPLITS | {'train': scene}))[1]
+    assert result['anchors']['matched_by_class'] == {'cat': 0, 'dog': 1}
+    assert "0.0% of the 'cat' boxes have one." in examples(result, 'poor_coverage')
+    assert result['anchors']['suggestion']['matched_by_class']['cat'] > 0.5

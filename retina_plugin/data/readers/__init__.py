@@ -33,11 +33,23 @@ def read(
     if not found:
         wanted = [READERS[name].DESCRIPTION for name in ([format] if format else READERS)]
         raise UserError(
-            f'Found no annotations in {source.path}. Looked for {"; ".join(wanted)}. '
-            'If one is there, give that file itself to see why it was not recognised.'
+            f'Found no annotations in {source.path}. Looked for {"; ".join(wanted)}.'
+            + _why_not(source, format)
         )
     [(format, files)] = found.items()
     return format, READERS[format].read(source, files)
+
+
+def _why_not(source: Source, format: str | None) -> str:
+    """What a reader has against the first file with its extension."""
+    for name in [format] if format else READERS:
+        for file in source.files(*READERS[name].SUFFIXES)[:1]:
+            try:
+                READERS[name].read(Source(file), [file])
+            except UserError as error:
+                return f'\n{error}'
+            return f'\nIf {file} holds them, give that file itself.'
+    return ''
 
 
 def _format_of_file(source: Source, preferred: str | None) -> str:

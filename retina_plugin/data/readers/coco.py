@@ -138,6 +138,8 @@ def _add_categories(
     labels: dict[int | str, int] = {}
     for category in categories:
         key, name = _key(category['id']), tidy_name(category['name'])
+        if not name:
+            raise UserError(f'{file}: the category with id {key} has an empty name.')
         is_own_child = tidy_name(category.get('supercategory')) == name
         if key not in used and children[name] and not is_own_child:
             source.findings.add('super_category', None, f'{file}: {name!r}, id {key}')

@@ -74,11 +74,11 @@ class _File:
         return self.drafts or {self.split: Draft('line')}
 
     def _is_remark(self, cells: list[str]) -> bool:
-        """A title or a comment. `path,,,,,` looks the same, but names an image."""
+        """A title, a comment or a total. `path,,,,,` looks the same, but names an image."""
         filled = [cell for cell in cells if cell]
         if any(map(is_image, filled)):
             return False
-        if filled[0].startswith('#') or filled == ['sep=']:
+        if filled[0].startswith('#') or filled[0].lower() in ('sep=', 'total'):
             return True
         return len(filled) < 4 and not any(map(self._finder(self.split).search, filled))
 
@@ -141,10 +141,12 @@ class _File:
         path = self.paths[split, fields['path']]
         if (split, path) not in self.images:
             names = ('image_width', 'image_height')
-            size = [self._number(fields.get(name) or '0', where) for name in names]
-            if xyxy and abs(size[0] - xyxy[2] + xyxy[0]) + abs(size[1] - xyxy[3] + xyxy[1]) < 1:
-                size = [0, 0]  # Here `width` and `height` are the box's.
-            self.images[split, path] = self.drafts[split].add_image(path, str(self.file), *size[:2])
+            width, height = (self._number(fields.get(name) or '0', where) for name in names)
+            if xyxy and abs(width - xyxy[2] + xyxy[0]) + abs(height - xyxy[3] + xyxy[1]) < 1:
+                width = height = 0  # Here `width` and `height` are the box's.
+            self.images[split, path] = self.drafts[split].add_image(
+                path, str(self.file), width, height
+            )
         return self.images[split, path]
 
     def _finder(self, split: str) -> ImageFinder:
@@ -197,21 +199,28 @@ def _class_map(annotations: Path, root: Path) -> tuple[Path | None, list[str]]:
 
 
 def _read_class_map(file: Path) -> list[str]:
-    """Empty if the file is something else."""
+    """Empty if the file is something else, with no column of whole numbers."""
     rows = [(line, [c for c in cells if c]) for _, (line, cells) in table.read_rows(file, 2)]
     if any(len(cells) > 2 or is_image(cells[0]) for _, cells in rows):
         return []
-    pairs = [(line, cells) for line, cells in rows if len(cells) == 2]
-    if pairs and not any(cell.isdecimal() for cell in pairs[0][1]):
+    pairs = [(line, cells) for line, cells in rows if len(cells) == 2 and cells[0] != 'Total']
+    if pairs and all(_id(cell) is None for cell in pairs[0][1]):
         del pairs[0]  # A header.
-    id_first = not any(cells[1].isdecimal() for _, cells in pairs)
-    if id_first and not any(cells[0].isdecimal() for _, cells in pairs):
+    column = next((at for at in (1, 0) if any(_id(row[at]) is not None for _, row in pairs)), None)
+    if column is None:
         return []
     names: dict[int, str] = {}
     for line, cells in pairs:
-        name, id = cells[::-1] if id_first else cells
-        name = tidy_name(name)
-        if not id.isdecimal() or int(id) in names or name in names.values():
+        name, id = tidy_name(cells[1 - column]), _id(cells[column])
+        if id is None or id in names or name in names.values():
             raise UserError(f'{file}, line {line}: expected name,id with a new name and a new id.')
-        names[int(id)] = name
+        names[id] = name
     return [names[id] for id in sorted(names)]
+
+
+def _id(text: str) -> int | None:
+    try:
+        number = parse_number(text, '')
+    except UserError:
+        return None
+    return int(number) if number.is_integer() else None

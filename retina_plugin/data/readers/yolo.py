@@ -24,8 +24,8 @@ _NOT_LABELS = {'classes', 'labels', 'readme', 'train', 'val', 'valid', 'test'}
 
 def find(source: Source) -> list[Path]:
     keys = (
-        rb'(?im)(^|\xbf|[{,])\s*"?(names|nc)"?\s*:',
-        rb'(?im)(^|\xbf|[{,])\s*"?(train|val)"?\s*:',
+        rb'(?im)(^|\xbf|[\r{,])\s*"?(names|nc)"?\s*:',
+        rb'(?im)(^|\xbf|[\r{,])\s*"?(train|val)"?\s*:',
     )
     files = source.files(*SUFFIXES)
     return [file for file in files if all(re.search(key, first_bytes(file)) for key in keys)]
@@ -33,8 +33,8 @@ def find(source: Source) -> list[Path]:
 
 def read(source: Source, files: list[Path]) -> dict[str, Draft]:
     if len(files) > 1:
-        names = ', '.join(map(str, files[:5]))
-        raise UserError(f'{source.path} has several YOLO files: {names}. Give the one to use.')
+        listed = ', '.join(map(str, files[:5]))
+        raise UserError(f'{source.path} has several YOLO files: {listed}. Give the one to use.')
     [file] = files
     if source.images and not source.images_optional:
         raise UserError(f'--images does not apply to YOLO data: set `path` in {file} instead.')

@@ -164,6 +164,7 @@ def test_boxes_of_unlisted_images_are_counted_and_named(tmp_path):
         (each('annotations', lambda _: {'bbox': [0.1, 0.2, 0.5, 0.5]}), 'normalised'),
         (each('images', lambda _: {'id': 1}), 'image id 1 is both a.jpg and b.jpg'),
         (each('categories', lambda _: {'id': 1}), 'category id 1 has two names'),
+        (each('categories', lambda _: {'name': ' '}), 'id 1 has an empty name'),
         (without('images', 'file_name'), 'entry 1 of "images"'),
         (without('annotations', 'category_id'), 'entry 1 of "annotations"'),
         (without('annotations', 'image_id'), 'entry 1 of "annotations"'),

@@ -40,6 +40,7 @@ AWKWARD = {
     'tabs': CLEAN.replace(',', '\t'),
     'title': 'Pets, March,,,,\n,,,,,\n' + CLEAN,
     'title and header': 'Pets\n\n' + HEADER + CLEAN,
+    'total': HEADER + CLEAN + 'Total,54.5,28.25,156,150,\n',
     'empty rows': CLEAN.replace('\n', '\n,,,,,\n\n'),
     'empty columns': ''.join(f',{line},\n' for line in CLEAN.splitlines()),
     'spaces': CLEAN.replace(',', ' , '),
@@ -88,13 +89,28 @@ def test_class_names_stay_text(tmp_path):
     assert data.classes == ['01', '1', 'A', 'NA', 'None', 'a']
 
 
-@pytest.mark.parametrize('text', ['cat,2\nfox,1\ndog,0\n', 'id;name\n0;dog\n1;fox\n2;cat\n'])
+@pytest.mark.parametrize(
+    'text',
+    ['cat,2\nfox,1\ndog,0\n', 'cat,2.0\nfox,1.0\ndog,0.0\n', 'id;name\n0;dog\n1;fox\n2;cat\n'],
+)
 def test_class_map_gives_the_order(tmp_path, text):
     write(write_csv(tmp_path) / 'classes.csv', text)
     data = load_data(tmp_path)
     assert (data.classes, scenes_of(data)) == (['dog', 'fox', 'cat'], SPLITS)
     write(tmp_path / 'classes.csv', 'cat,0\n')
     with pytest.raises(UserError, match="train.csv, line 2: the class 'dog' is not in"):
+        load_data(tmp_path)
+
+
+@pytest.mark.parametrize('slip', ['cafe\u0301', 'CAFÉ', 'café.', 'ｃａｆé', 'café\xa0'])
+def test_one_class_typed_in_two_ways(tmp_path, slip):
+    scene = {'a': [(name, 1, 2, 30, 40) for name in (slip, 'café')]}
+    assert load_data(write_csv(tmp_path, {'train': scene})).classes == ['café']
+
+
+def test_a_folder_says_why_its_file_was_not_recognised(tmp_path):
+    write(tmp_path / 'boxes.csv', 'filename,xmin,ymin,xmax,class\na.jpg,1,2,30,cat')
+    with pytest.raises(UserError, match='boxes.csv has no rows of'):
         load_data(tmp_path)
 
 

@@ -74,6 +74,13 @@ def test_splits_by_folder(tmp_path, layout):
     assert scenes_of(load_data(tmp_path)) == SPLITS
 
 
+def test_mirrored_subfolders(tmp_path):
+    for stem, boxes in TRAIN.items():
+        write_image(tmp_path / 'images' / f'site_{stem}' / f'{stem}.jpg')
+        write(tmp_path / 'xml' / f'site_{stem}' / f'{stem}.xml', voc_xml(stem, boxes))
+    assert scenes_of(load_data(tmp_path)) == {'all': TRAIN}
+
+
 def test_trainval_and_class_lists_are_not_splits_or_leaks(tmp_path, log):
     root = write_voc(tmp_path / 'VOCdevkit' / 'VOC2007')
     write(root / 'ImageSets/Main/trainval.txt', '\r\n'.join([*TRAIN, *VAL]))

@@ -27,6 +27,7 @@ FOLDERS = 'train: images/train\nval: images/val\n'
         ('sub/{kind}/{split}', 'path: sub\n' + FOLDERS + 'nc: 2\nnames: [cat, dog]'),
         ('{split}/{kind}', 'train: ../train/images\nval: ../val/images\nnames: [cat, dog]'),
         ('{split}/{kind}', 'train: [/gone/train/images]\nval: C:\\val\\images\nnames: [cat, dog]'),
+        ('{kind}/{split}', 'names: [cat, dog]\r' + FOLDERS.replace('\n', '\r')),
         ('{split}', 'train: train\nval: val\nnames: [cat, dog]'),
     ],
 )
