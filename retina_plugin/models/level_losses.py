@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
-from mmdet.models.losses import QualityFocalLoss, VarifocalLoss
+from mmdet.models.losses import L1Loss, QualityFocalLoss, SmoothL1Loss, VarifocalLoss
+from mmdet.models.losses.utils import weight_reduce_loss
 from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
@@ -61,6 +62,10 @@ def box_loss(head: Any, rows: BoxRows, normaliser: Tensor) -> Tensor:
         wanted = box_deltas.encode(rows.anchors, rows.boxes, tuple(coder.means), tuple(coder.stds))
     else:
         wanted = coder.encode(rows.anchors, rows.boxes)
+    if type(head.loss_bbox) in (L1Loss, SmoothL1Loss) and head.loss_bbox.reduction == 'mean':
+        # Given weights, these ask whether any is above 0, which makes a GPU wait.
+        each = head.loss_bbox(rows.deltas, wanted, reduction_override='none')
+        return weight_reduce_loss(each, rows.weights, 'mean', normaliser)
     return head.loss_bbox(rows.deltas, wanted, rows.weights, avg_factor=normaliser)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -15,7 +16,7 @@ from retina_plugin.ops.constants import widen
 from retina_plugin.ops.focal import Focal, dense_targets, focal_loss
 
 BLOCK_PER_THREAD = 1 << 16
-_SATURATED = 40.0  # From here on, sigmoid(x) is 1 and softplus(x) is x, even in float64.
+_UNSATURATED = 2.0  # Below this logit, 1 - p still has all its digits.
 
 
 def _blocks(outer: int, classes: int, inner: int) -> Iterator[tuple[slice, slice]]:
@@ -32,10 +33,11 @@ def _background_block(
     x: Tensor, weight: Tensor, target: float, gamma: float, grad: Tensor | None
 ) -> Tensor:
     """Sum of weight * p^gamma * cross entropy. Its derivative is written to `grad`."""
-    odds = x.clamp(max=_SATURATED).exp_()
-    cross_entropy = odds.log1p()
-    torch.maximum(cross_entropy, x, out=cross_entropy)
-    p = odds.div_(odds + 1)
+    p = x.sigmoid()
+    if x.amax() < _UNSATURATED:  # Nearly always, and it saves an exponential.
+        cross_entropy = p.neg().log1p_().neg_()
+    else:
+        cross_entropy = F.softplus(x, threshold=40)
     focus = p * p if gamma == 2 else (x - cross_entropy).mul_(gamma).exp_()
     focus.mul_(weight)
     if target:
@@ -46,11 +48,7 @@ def _background_block(
         cross_entropy.addcmul_(cross_entropy, p, value=-1)
         if target:
             p.sub_(target)
-        if gamma > 1:  # Then gamma * cross entropy could overflow before `focus` zeroes it.
-            cross_entropy.mul_(focus)
-            torch.add(p.mul_(focus), cross_entropy, alpha=gamma, out=grad)
-        else:
-            torch.mul(p.add_(cross_entropy, alpha=gamma), focus, out=grad)
+        torch.add(p.mul_(focus), cross_entropy.mul_(focus), alpha=gamma, out=grad)
     return total
 
 

@@ -1,0 +1,74 @@
+"""Checks that every implementation of `focal_loss_sum` has to pass.
+
+Run as a program under TRITON_INTERPRET=1, it puts the kernel through them with no GPU.
+"""
+
+import itertools
+
+import torch
+
+from helpers.formula import formula
+from retina_plugin.ops.focal import Focal
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+SHAPES = ((150, 7, 1), (4, 3, 131), (2, 1, 700), (2, 1203, 1))
+SETTINGS = (
+    dict(gamma=2.0, alpha=0.25, soft=False, background=0.0),
+    dict(gamma=0.5, alpha='per class', soft=True, background=0.05),
+    dict(gamma=0.0, alpha=None, soft=True, background=0.0),
+    dict(gamma=5.0, alpha=0.25, soft=False, background=0.1),
+)
+
+
+def check_formula(implementation, device, dtype, shape, gamma, alpha, soft, background):
+    outer, classes, inner = shape
+    x = (4 * torch.randn(shape) - 2).to(dtype)
+    labels = torch.randint(classes, (outer, inner))
+    labels[torch.rand(outer, inner) < 0.7] = classes
+    weights = torch.randint(3, (outer, inner)).float()
+    scores = torch.rand(outer, inner) if soft else torch.ones(outer, inner)
+    alpha = torch.rand(classes).tolist() if alpha == 'per class' else alpha and [alpha]
+    targets = torch.full((outer, inner, classes + 1), background)
+    targets = targets.scatter(2, labels[..., None], scores[..., None])[..., :classes]
+    values, slopes = formula(x.transpose(1, 2), targets, gamma, alpha)
+
+    x = x.to(device).requires_grad_()
+    given = labels.to(device), weights.to(device), scores.to(device) if soft else None
+    value = implementation(x, *given, background, Focal(gamma, alpha and tuple(alpha)))
+    grad = torch.autograd.grad(3 * value, x)[0].transpose(1, 2).double().cpu()
+    assert value.dtype == torch.float32
+    torch.testing.assert_close(
+        value.double().cpu(), (values * weights[..., None]).sum(), rtol=1e-5, atol=0
+    )
+    rtol = max(1e-4, 2 * torch.finfo(dtype).eps)
+    torch.testing.assert_close(grad, 3 * slopes * weights[..., None], rtol=rtol, atol=1e-5)
+    assert not grad[weights == 0].any()
+
+
+def check_extremes(implementation, device):
+    labels, weights = torch.tensor([[0], [1], [2]], device=device), torch.ones(3, 1, device=device)
+    for dtype, gamma in itertools.product(DTYPES, (0.0, 0.5, 5.0)):
+        x = torch.tensor([[[1e4], [-1e4]]] * 3, dtype=dtype, device=device, requires_grad=True)
+        value = implementation(x, labels, weights, None, 0.0, Focal(gamma))
+        assert value.isfinite()
+        assert torch.autograd.grad(value, x)[0].flatten().tolist() == [0, 0, 0.75, -0.25, 0.75, 0]
+
+    # Unscaled, this gradient is below the smallest float16. A loss scale must still recover it.
+    x = torch.full((3, 2, 1), -7.0, dtype=torch.float16, device=device, requires_grad=True)
+    value = implementation(x, labels, weights, None, 0.0, Focal())
+    grad = torch.autograd.grad(65536 * value, x)[0][2, 0, 0].item()
+    assert abs(grad / (65536 * formula(x[2], torch.zeros(2, 1))[1][0, 0]) - 1) < 2e-3
+
+
+def check_all(implementation, device):
+    torch.manual_seed(0)
+    for dtype, shape, settings in itertools.product(DTYPES, SHAPES, SETTINGS):
+        check_formula(implementation, device, dtype, shape, **settings)
+    check_extremes(implementation, device)
+
+
+if __name__ == '__main__':
+    from retina_plugin.ops.focal_triton import kernel_sum
+
+    check_all(kernel_sum, 'cpu')
+    print('kernel checked')

@@ -1,0 +1,57 @@
+"""What a GPU would run, checked without one, and on one where there is one."""
+
+import pytest
+import torch
+from helpers.heads import assert_same, features, make_head, outcome, samples, total
+from mmengine.structures import InstanceData
+from torch.overrides import TorchFunctionMode
+
+
+class NoHostData(TorchFunctionMode):
+    """Fails where host values would be copied to the device, which makes a GPU wait."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and result.is_meta:
+            assert function.__name__ not in ('tensor', 'as_tensor', 'new_tensor'), function
+            assert function.__name__ != 'to' or args[0].is_meta, 'a copy from the host'
+        return result
+
+
+def batch_on(device, size=(160, 224)):
+    batch = samples(size=size)
+    batch[0].ignored_instances = InstanceData(bboxes=torch.tensor([[100.0, 20, 200, 120]]))
+    batch[0].gt_instances.scores = torch.rand(3, generator=torch.Generator().manual_seed(0))
+    batch[1].gt_instances = batch[1].gt_instances[:0]
+    return [level.to(device) for level in features(2, size)], [s.to(device) for s in batch]
+
+
+def test_targets_and_loss_never_wait_for_the_device():
+    # A meta tensor has no values, so item(), nonzero(), masks and branches on one all raise.
+    head = make_head(label_smoothing=0.1, soft_target='anchor_iou').to('meta')
+    head.loss(*batch_on('meta'))
+    another_shape = batch_on('meta', (128, 256))
+    with NoHostData():
+        total(head.loss(*another_shape)).backward()
+    assert all(weights.grad is not None for weights in head.parameters())
+
+
+def test_that_check_catches_stock():
+    head = make_head(train_cfg=dict(assigner=dict(type='MaxIoUAssigner', pos_iou_thr=0.5, neg_iou_thr=0.4)))
+    with pytest.raises((NotImplementedError, RuntimeError)):
+        head.to('meta').loss(*batch_on('meta'))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
+def test_cuda_gives_the_cpus_results_with_no_sync():
+    x, batch = batch_on('cpu')
+    expected = outcome(make_head(), batch, x)
+    head, (x, batch) = make_head().cuda(), batch_on('cuda')
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        outcome(head, batch, x)
+        torch.cuda.set_sync_debug_mode('error')
+        try:
+            losses, grads = outcome(head, batch, x)
+        finally:
+            torch.cuda.set_sync_debug_mode('default')
+    assert_same(({k: v.cpu() for k, v in losses.items()}, [g.cpu() for g in grads]), expected)

@@ -1,0 +1,79 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers.summed_loss import check_all
+
+from retina_plugin.ops import focal_blocks
+from retina_plugin.ops.focal import Focal
+from retina_plugin.ops.focal_sum import focal_loss_sum, reference_sum
+
+
+@pytest.mark.parametrize('block', [300, 1 << 16])
+def test_blockwise_pass(block, monkeypatch):
+    monkeypatch.setattr(focal_blocks, 'BLOCK_PER_THREAD', block)
+    check_all(focal_blocks.blockwise_sum, 'cpu')
+
+
+def test_reference():
+    check_all(reference_sum, 'cpu')
+
+
+@pytest.mark.parametrize('offset', [-12, -5, 0, 3])
+def test_blockwise_pass_is_precise_for_easy_and_hard_blocks(offset):
+    x = (torch.rand(50, 4, 9) * 2 + offset).requires_grad_()
+    given = torch.full((50, 9), 4), torch.ones(50, 9), None, 0.0, Focal()
+    fast, exact = focal_blocks.blockwise_sum(x, *given), reference_sum(x.double(), *given)
+    torch.testing.assert_close(fast.double(), exact, rtol=5e-6, atol=0)
+    grads = [torch.autograd.grad(value, x)[0] for value in (fast, exact)]
+    torch.testing.assert_close(*grads, rtol=5e-6, atol=0)
+
+
+def test_a_retained_graph_gives_the_same_gradient_twice():
+    x = torch.randn(20, 3, 1, requires_grad=True)
+    loss = 5 * focal_loss_sum(x, torch.randint(4, (20, 1)), torch.ones(20, 1), None, 0.0, Focal())
+    first = torch.autograd.grad(loss, x, retain_graph=True)[0].clone()
+    assert torch.equal(torch.autograd.grad(loss, x)[0], first)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
+def test_on_cuda():
+    check_all(focal_loss_sum, 'cuda')
+
+
+def test_kernel_in_the_interpreter():
+    pytest.importorskip('triton')
+    # Triton chooses between compiler and interpreter when it is imported.
+    env = {**os.environ, 'TRITON_INTERPRET': '1', 'PYTHONPATH': str(Path(__file__).parents[1])}
+    done = subprocess.run(
+        [sys.executable, '-m', 'helpers.summed_loss'], env=env, capture_output=True, text=True
+    )
+    assert 'kernel checked' in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize('capability', [80, 90])
+@pytest.mark.parametrize('backward', [False, True])
+@pytest.mark.parametrize(('dtype', 'rich'), [('fp32', True), ('fp16', False), ('bf16', True)])
+def test_kernel_builds(capability, backward, dtype, rich, tmp_path, monkeypatch):
+    triton = pytest.importorskip('triton')
+    from triton.backends.compiler import GPUTarget
+
+    from retina_plugin.ops.focal_triton import BLOCK, focal_kernel
+
+    monkeypatch.setenv('TRITON_CACHE_DIR', str(tmp_path))
+    constants = dict(PER_CLASS=rich, SOFT=rich, BACKWARD=backward, BLOCK=BLOCK)
+    if not rich:  # A launch turns an argument that equals 1 into a constant.
+        constants.update(inner=1, classes=1)
+    types = dict.fromkeys(focal_kernel.arg_names, '*fp32')
+    types.update(logits=f'*{dtype}', out=f'*{dtype}' if backward else '*fp32', labels='*i64')
+    types.update(count='i64', classes='i32', inner='i32')
+    types.update(dict.fromkeys(('background', 'gamma', 'cutoff'), 'fp32'))
+    types.update(dict.fromkeys(constants, 'constexpr'))
+    source = triton.compiler.ASTSource(focal_kernel, types, constants)
+    built = triton.compile(source, target=GPUTarget('cuda', capability, 32))
+    assert built.asm['cubin'] and f'sm_{capability}' in built.asm['ptx']
+    pointer_steps = [line for line in built.asm['ttir'].splitlines() if 'tt.addptr' in line]
+    assert any(f'!tt.ptr<{dtype.replace("fp", "f")}>, i64' in line for line in pointer_steps)
