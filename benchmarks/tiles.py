@@ -1,10 +1,11 @@
-"""AP on one large mosaic of a split's images, with and without tiles.
+"""AP on mosaics of a split's images, with and without tiles.
 
 python benchmarks/tiles.py MODEL DATA --tile 480
 """
 
 import argparse
 import math
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -47,10 +48,13 @@ def plain_nms(found):
     return found.select(batched_nms(*arrays, 0.5).numpy())
 
 
-def figures(found, instances, num_classes):
-    predicted = dict(bboxes=found.boxes, scores=found.scores, labels=found.labels)
-    result = result_of(dict(instances=instances, pred_instances=predicted))
-    summary = score([result], num_classes, max_detections=max(len(found), 1)).summary
+def figures(found, labelled, num_classes):
+    """AP and AP50, from each mosaic's detections and instances."""
+    results = []
+    for each, instances in zip(found, labelled):
+        predicted = dict(bboxes=each.boxes, scores=each.scores, labels=each.labels)
+        results.append(result_of(dict(instances=instances, pred_instances=predicted)))
+    summary = score(results, num_classes, max_detections=max(1, *map(len, found))).summary
     return f'{summary["mAP"]:.3f} | {summary["mAP_50"]:.3f}'
 
 
@@ -60,27 +64,27 @@ def main():
     parser.add_argument('data')
     parser.add_argument('--split', default='test')
     parser.add_argument('--tile', type=int, required=True)
+    parser.add_argument('--grid', type=int, default=3, help='images along the side of a mosaic')
     args = parser.parse_args()
 
     detector = Detector(args.model, threshold='all')
     metainfo = dict(classes=detector.classes)
     dataset = RetinaDataset(args.data, split=args.split, metainfo=metainfo, test_mode=True)
-    image, originals, instances = mosaic([dataset.get_data_info(i) for i in range(len(dataset))])
-    height, width = image.shape[:2]
-    windows = tile_windows(width, height, args.tile, args.tile // 4)
-    tiles = in_windows(detector, image, windows)
-    rows = {
-        'the mosaic, whole': next(detector.stream([image])),
-        'tiles, joined by plain NMS': plain_nms(pooled(tiles, windows)),
-        f'`--tile {args.tile}`': merge_tiles(tiles, windows),
-        'the original images, one by one': pooled(
-            in_windows(detector, image, originals), originals
-        ),
-    }
-    print(f'{len(dataset)} images, {width} x {height}, {len(instances)} boxes, {len(tiles)} tiles')
+    infos = [dataset.get_data_info(index) for index in range(len(dataset))]
+    rows, labelled = defaultdict(list), []
+    for first in range(0, len(infos), args.grid**2):
+        image, originals, instances = mosaic(infos[first : first + args.grid**2])
+        windows = tile_windows(image.shape[1], image.shape[0], args.tile, args.tile // 4)
+        tiles, alone = (in_windows(detector, image, each) for each in (windows, originals))
+        labelled.append(instances)
+        rows['each mosaic, whole'] += detector.stream([image])
+        rows['tiles, joined by plain NMS'].append(plain_nms(pooled(tiles, windows)))
+        rows[f'`--tile {args.tile}`'].append(merge_tiles(tiles, windows))
+        rows['the original images, one by one'].append(pooled(alone, originals))
+    print(f'{len(infos)} images in {len(labelled)} mosaics, {sum(map(len, labelled))} boxes')
     print('| input | AP | AP50 |\n|---|---|---|')
     for name, found in rows.items():
-        print(f'| {name} | {figures(found, instances, len(detector.classes))} |', flush=True)
+        print(f'| {name} | {figures(found, labelled, len(detector.classes))} |', flush=True)
 
 
 if __name__ == '__main__':

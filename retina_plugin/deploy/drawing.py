@@ -15,7 +15,7 @@ from retina_plugin.evaluation.fonts import DEFAULT_FONT, covers, font_for, short
 MIN_SIDE, MAX_SIDE = 768, 4096  # Of a picture's longer side.
 _CELL = 2  # Pixels a side in the maps of where there is room for a label.
 # Bright enough for black text, and unlike one another.
-_COLOURS = ('#ffd600', '#00e5ff', '#ff6ec7', '#76ff03', '#ff9100', '#b9a0ff', '#ffffff', '#1de9b6')
+_COLOURS = ('#ff6e9c', '#76ff03', '#00e5ff', '#ffd600', '#ff9100', '#b9a0ff', '#ffffff', '#1de9b6')
 
 Rectangle = tuple[int, int, int, int]
 
@@ -61,21 +61,23 @@ class Painter:
         side = max(picture.size)
         # Text grows with the picture, but not beyond the objects that it names.
         typical = np.median((boxes[:, 2:] - boxes[:, :2]).min(axis=1)) if len(boxes) else 0
-        points = int(max(13, min(side / 54, typical / 3)))
+        points = int(max(13, min(side / 54, typical / 6)))
         stroke = max(2, round(points / 7))
         pen = ImageDraw.Draw(picture)
-        covered = np.zeros((picture.height // _CELL + 1, picture.width // _CELL + 1), dtype=bool)
+        # Each object weighs 1, so a label hides a corner of a large one before a small one.
+        weight = np.zeros((picture.height // _CELL + 1, picture.width // _CELL + 1), np.float32)
         for box, label in zip(boxes[::-1].tolist(), found.labels[::-1].tolist()):
             rim = np.add(box, [-1, -1, 1, 1]).tolist()  # Keeps a light box clear of a light image.
             pen.rectangle(rim, outline='#202020', width=stroke + 2)
             pen.rectangle(box, outline=_colour(label), width=stroke)
-            covered[_cells(box)] = True
-        taken, complete = np.zeros_like(covered), True
+            cells = weight[_cells(box)]
+            cells += 1 / max(cells.size, 1)
+        taken, complete = np.zeros(weight.shape, bool), True
         for box, score, label in zip(boxes.tolist(), found.scores.tolist(), found.labels.tolist()):
             text, font = f'{self._names[label]} {score:.2f}', _font(self._fonts[label], points)
             places = _places(box, _tag_size(text, font), picture.size)
             if places := [place for place in places if not taken[_cells(place)].any()]:
-                place = min(places, key=lambda place: round(covered[_cells(place)].mean(), 1))
+                place = min(places, key=lambda place: round(weight[_cells(place)].sum(), 1))
                 taken[_cells(place)] = True
                 _tag(pen, place, text, font, label)
             else:

@@ -1,5 +1,7 @@
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -20,7 +22,7 @@ from helpers.deploy import (
 from retina_plugin import Detector
 from retina_plugin.catalog import load_config
 from retina_plugin.cli.main import main
-from retina_plugin.deploy import onnx_graph
+from retina_plugin.deploy import Detections, onnx_graph
 from retina_plugin.deploy.onnx_check import check_graph
 from retina_plugin.deploy.onnx_network import OnnxNetwork
 from retina_plugin.deploy.torch_network import TorchNetwork
@@ -225,3 +227,14 @@ def test_a_damaged_file_is_named(tmp_path, folder):
     for name in ('cut.onnx', 'absent.onnx'):
         with pytest.raises(UserError, match=name):
             Detector(tmp_path / name)
+
+
+def test_the_manuals_example_prints_the_detections(tmp_path, folder, monkeypatch):
+    manual = (Path(__file__).parents[2] / 'docs' / 'export.md').read_text(encoding='utf-8')
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(folder / 'model.onnx', tmp_path)
+    expected = Detector(folder / 'model.pth')(save_picture(tmp_path / 'street.jpg', 0, 203, 150))
+    printed = []
+    exec(manual.split('```python')[1].split('```')[0], {'print': lambda *row: printed.append(row)})
+    names, scores, boxes = map(np.array, zip(*printed))
+    assert_same(Detections(boxes, scores, np.array(list(map(CLASSES.index, names)))), expected)

@@ -182,3 +182,12 @@ def test_only_a_batch_is_held_in_memory(tmp_path, predict, monkeypatch):
         watch(name, getattr(batch_job, name))
     assert predict(tmp_path / 'in', '--batch-size', 2) == 0
     assert alive['as_rgb'] == [0] * 12 and np.max(alive['backdrop']) <= 2
+
+
+def test_pseudo_labels_can_be_trained_on(tmp_path, predict, tiny_config):
+    for number in range(6):
+        save_picture(tmp_path / 'in' / f'{number}.png', number)
+    assert predict(tmp_path / 'in', '--coco', '--no-pictures') == 0
+    flags = ['--data', tmp_path / 'out' / 'pseudo_labels.json', '--work-dir', tmp_path / 'run']
+    assert main(['train', *map(str, [tiny_config, *flags]), '--epochs', '1']) == 0
+    assert Detector(tmp_path / 'run' / 'model.pth').classes == CLASSES

@@ -37,7 +37,7 @@ def test_pictures_are_neither_tiny_nor_huge(size, expected):
 
 def test_a_box_is_drawn_where_the_object_is():
     picture = draw([[50, 60, 100, 120]])
-    assert picture[400, 200].tolist() == picture[480, 300].tolist() == [255, 214, 0]
+    assert picture[400, 200].tolist() == picture[480, 300].tolist() == [255, 110, 156]
     assert (picture[260:460, 220:380] == 128).all() and (picture[490:] == 128).all()
     assert (draw([]) == 128).all()
 
