@@ -9,7 +9,7 @@ import torch
 from mmengine import DictAction
 from mmengine.logging import MMLogger
 
-from retina_plugin.cli.options import add_data_options, positive_int
+from retina_plugin.cli.options import add_data_options, data_options, positive_int
 from retina_plugin.errors import UserError
 from retina_plugin.experiments import costs, runs, table, variants
 from retina_plugin.files import atomic_write, write_json
@@ -43,7 +43,7 @@ def _rows_to_make(args: argparse.Namespace) -> list[tuple[variants.Variant, str 
         raise UserError('Give --train or --checkpoints, not both.')
     setup = variants.Setup(
         data=args.data,
-        data_options={name: vars(args)[name] for name in ('format', 'images', 'val_data')},
+        data_options=data_options(args),
         split=args.split,
         epochs=args.epochs,
         batch_size=args.batch_size,

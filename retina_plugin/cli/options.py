@@ -20,3 +20,8 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('--images', metavar='DIR', help='the folder that holds the images')
     parser.add_argument('--val-data', metavar='PATH', help='another data set to validate on')
+
+
+def data_options(args: argparse.Namespace) -> dict[str, str | None]:
+    """The values of the flags that `add_data_options` adds, as `load_data` takes them."""
+    return {'format': args.format, 'images': args.images, 'val_data': args.val_data}

@@ -45,7 +45,7 @@ def load_checkpoint(source: str | os.PathLike[str]) -> dict[str, Any]:
     """
     source = os.fspath(source)
     try:
-        if re.match(r'[\w-]{2,}://', source):
+        if re.match(r'[\w-]{2,}://', source) or source.endswith('.safetensors'):
             checkpoint = CheckpointLoader.load_checkpoint(source, map_location='cpu')
         else:
             checkpoint = torch.load(os.path.expanduser(source), 'cpu', weights_only=True)

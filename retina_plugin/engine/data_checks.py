@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from mmdet.registry import DATASETS
 from mmengine import Config
 
 from retina_plugin import data as datasets
@@ -38,6 +39,8 @@ def preflight(cfg: Config, stages: Sequence[str]) -> None:
         if type_name(dataset) == 'RetinaDataset' and dataset.get('split'):
             source = tuple(map(dataset.get, ('data_root', 'format', 'images', 'val_data')))
             wanted.setdefault(source, []).append(dataset['split'])
+        elif type_name(dataset) == 'RetinaDataset':
+            DATASETS.build({**dataset, 'lazy_init': True}).preflight()
     for (path, format, images, val_data), splits in wanted.items():
         data = datasets.load_data(path, format=format, images=images, val_data=val_data)
         datasets.preflight(data, splits)

@@ -2,12 +2,14 @@
 
 from retina_plugin.models.assigner import IgnoreStateAssigner
 from retina_plugin.models.backbone import FoldedResNet
+from retina_plugin.models.detector import FastRetinaNet
 from retina_plugin.models.head import PriorRetinaHead
 from retina_plugin.models.loss import CutoffFocalLoss
 from retina_plugin.models.ohem import OHEMAnchorMiner
 
 __all__ = [
     'CutoffFocalLoss',
+    'FastRetinaNet',
     'FoldedResNet',
     'IgnoreStateAssigner',
     'OHEMAnchorMiner',

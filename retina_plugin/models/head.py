@@ -104,7 +104,7 @@ class PriorRetinaHead(RetinaHead):
         targets = build_targets(self, grid, instances, metas, ignored)
         levels = zip(targets.is_object.split(grid.counts, dim=1), grid.sizes)
         marked = [is_object.view(len(is_object), *size, -1) for is_object, size in levels]
-        return self._losses(self._class_logits(x), self._box_deltas(x, marked), grid, targets)
+        return self._losses(self.class_logits(x), self._box_deltas(x, marked), grid, targets)
 
     def loss_by_feat(
         self,
@@ -156,7 +156,7 @@ class PriorRetinaHead(RetinaHead):
         """The detections from the neck's features."""
         if not self._can_skip_cells(x[0], 'predict_by_feat'):
             return super().predict(x, batch_data_samples, rescale)
-        logits = self._class_logits(x)
+        logits = self.class_logits(x)
         marked = marked_anchors(self, logits, self.test_cfg)
         metas = [sample.metainfo for sample in batch_data_samples]
         return detect(self, logits, self._box_deltas(x, marked), marked, metas, None, rescale, True)
@@ -177,7 +177,8 @@ class PriorRetinaHead(RetinaHead):
         marked = marked_anchors(self, cls_scores, self.test_cfg if cfg is None else cfg)
         return detect(self, cls_scores, bbox_preds, marked, batch_img_metas, cfg, rescale, with_nms)
 
-    def _class_logits(self, x: Sequence[Tensor]) -> list[Tensor]:
+    def class_logits(self, x: Sequence[Tensor]) -> list[Tensor]:
+        """The class subnet's output alone, for each level."""
         subnet = nn.Sequential(*self.cls_convs, self.retina_cls)
         return [subnet(level) for level in x]
 

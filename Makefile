@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := work_dirs/demo
+
+.PHONY: install demo lint test
+
+install: .venv/installed
+
+.venv/installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/retina train retinanet_r18_fpn_focal_small --data demo --image-size 256 --epochs 4 \
+		--work-dir $(DEMO) --cfg-options randomness.seed=0
+	$(BIN)/retina predict $(DEMO)/model.pth DEMOIMAGES --out $(DEMO)/pictures
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --quiet

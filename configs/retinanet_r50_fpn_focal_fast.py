@@ -1,0 +1,9 @@
+# The same recipe, set up for a GPU with tensor cores.
+_base_ = './retinanet_r50_fpn_focal.py'
+
+model = dict(
+    type='FastRetinaNet',  # Channels-last, with compiled convolutions.
+    data_preprocessor=dict(non_blocking=True),
+)
+optim_wrapper = dict(type='GuardedAmpOptimWrapper', optimizer=dict(fused=True))
+train_dataloader = dict(pin_memory=True, num_workers=4)

@@ -1,0 +1,66 @@
+"""`FastRetinaNet`: RetinaNet with its convolutions laid out and compiled for a GPU."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from mmdet.models.detectors import RetinaNet
+from mmdet.models.utils import unpack_gt_instances
+from mmdet.registry import MODELS
+from mmdet.structures import SampleList
+from torch import Tensor
+
+
+def _convolutions(detector: Any, images: Tensor) -> Any:
+    return detector.bbox_head(detector.extract_feat(images))
+
+
+@cache
+def _compiled(backend: Any) -> Callable[[Any, Tensor], Any]:
+    return torch.compile(_convolutions, backend=backend)
+
+
+@MODELS.register_module()
+class FastRetinaNet(RetinaNet):
+    """Stock's `RetinaNet`, with its keys and state dict.
+
+    Only the convolutions are compiled, with the batch and image sizes left symbolic. MMEngine's
+    `compile=True` takes in matching too, and compiles again for each number of boxes.
+
+    Args:
+        channels_last: Keep weights and feature maps in the layout that tensor cores want.
+        compile_convs: Compile the training pass. None does so on a GPU only.
+        backend: `torch.compile`'s backend.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        channels_last: bool = True,
+        compile_convs: bool | None = None,
+        backend: Any = 'inductor',
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.channels_last, self.compile_convs, self.backend = channels_last, compile_convs, backend
+        if channels_last:  # Now, before DDP and the optimiser copy the weights' strides.
+            self.to(memory_format=torch.channels_last)
+
+    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
+        """The pyramid's feature maps."""
+        if self.channels_last and not torch.compiler.is_exporting():
+            batch_inputs = batch_inputs.contiguous(memory_format=torch.channels_last)
+        return super().extract_feat(batch_inputs)
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Any]:
+        """The head's losses."""
+        wanted = batch_inputs.is_cuda if self.compile_convs is None else self.compile_convs
+        if not (wanted and self.training):
+            return super().loss(batch_inputs, batch_data_samples)
+        torch._dynamo.maybe_mark_dynamic(batch_inputs, [0, 2, 3])
+        # Splitting the graph at DDP's buckets would carry symbolic sizes across the pieces.
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            outputs = _compiled(self.backend)(self, batch_inputs)
+        instances, ignored, metas = unpack_gt_instances(batch_data_samples)
+        return self.bbox_head.loss_by_feat(*outputs, instances, metas, ignored)
