@@ -17,7 +17,9 @@ from retina_plugin.files import atomic_write, write_json
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add('configs', nargs='+', metavar='CONFIG', help='paths, shipped names or mmdet::folder/file.py')
+    add(
+        'configs', nargs='+', metavar='CONFIG', help='paths, shipped names or mmdet::folder/file.py'
+    )
     add('--checkpoints', nargs='+', metavar='FILE', help='a path or URL for each config, or -')
     add('--data', metavar='PATH', help="a data set, or 'demo', to score and train on")
     add_data_options(parser)
@@ -38,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _rows_to_make(args: argparse.Namespace) -> list[tuple[variants.Variant, str | None]]:
     checkpoints = args.checkpoints or ['-'] * len(args.configs)
     if len(checkpoints) != len(args.configs):
-        raise UserError('--checkpoints needs one file for each config. Write - where there is none.')
+        raise UserError(
+            '--checkpoints needs one file for each config. Write - where there is none.'
+        )
     if args.checkpoints and args.train:
         raise UserError('Give --train or --checkpoints, not both.')
     setup = variants.Setup(

@@ -54,7 +54,9 @@ def load_checkpoint(source: str | os.PathLike[str]) -> dict[str, Any]:
     except FileNotFoundError:
         raise UserError(f'There is no checkpoint at {source}.') from None
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        if refused := re.search(r'(?:Unsupported global:|unsupported) (?:GLOBAL )?(\S+)', str(error)):
+        if refused := re.search(
+            r'(?:Unsupported global:|unsupported) (?:GLOBAL )?(\S+)', str(error)
+        ):
             raise UserError(
                 f'{source} holds an object that is not plain data ({refused[1]}). Opening it could '
                 'run code, so it is refused. Ask its author for a file with only the state_dict.'

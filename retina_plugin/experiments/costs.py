@@ -82,7 +82,10 @@ def _untrained(cfg: Config) -> Any:
     """The model with fresh weights, so that nothing is downloaded."""
     settings = copy.deepcopy(cfg.model)
     for part in dicts_in(settings):
-        if type_name(part.get('init_cfg') if isinstance(part.get('init_cfg'), dict) else {}) == 'Pretrained':
+        if (
+            type_name(part.get('init_cfg') if isinstance(part.get('init_cfg'), dict) else {})
+            == 'Pretrained'
+        ):
             part['init_cfg'] = None
     model = revert_sync_batchnorm(MODELS.build(settings))
     for part in model.children():

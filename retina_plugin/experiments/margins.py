@@ -79,7 +79,9 @@ def labelled_images(model: ModelFile, **source: Any) -> Any:
     rest = [step for step in rest if type_name(step) != 'LoadAnnotations']
     pipeline = [load, dict(type='LoadAnnotations'), *rest]
     metainfo = dict(classes=model.classes)
-    return DATASETS.build(dict(type='RetinaDataset', pipeline=pipeline, metainfo=metainfo, **source))
+    return DATASETS.build(
+        dict(type='RetinaDataset', pipeline=pipeline, metainfo=metainfo, **source)
+    )
 
 
 @torch.no_grad()

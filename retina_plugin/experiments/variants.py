@@ -55,7 +55,9 @@ def grid(values: Mapping[str, Any]) -> Sweep:
     return {', '.join(f'{short[key]}={value}' for key, value in row.items()): row for row in rows}
 
 
-def expand(config: str, setup: Setup, sweep: Sweep | None, values: Mapping[str, Any]) -> list[Variant]:
+def expand(
+    config: str, setup: Setup, sweep: Sweep | None, values: Mapping[str, Any]
+) -> list[Variant]:
     """A variant for each row of `sweep` (by default the config's own) and of the grid of `values`.
 
     In both, the key `image_size` acts like `--image-size`.

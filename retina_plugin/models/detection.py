@@ -13,7 +13,7 @@ from retina_plugin.ops.constants import widen
 
 
 def marked_anchors(head: Any, logits: Sequence[Tensor], cfg: ConfigDict) -> list[Tensor]:
-    """For each level, a (B, H, W, anchors) mask that holds every anchor that decoding would keep."""
+    """For each level, a (B, H, W, anchors) mask with every anchor that decoding would keep."""
     plain_sigmoid = head.use_sigmoid_cls and not hasattr(head.loss_cls, 'get_activation')
     if head.threshold_first and plain_sigmoid:
         limits = cfg.get('score_thr', 0), cfg.get('nms_pre', -1)

@@ -63,9 +63,9 @@ class PriorRetinaHead(RetinaHead):
         init_cfg: Any = None,
         **kwargs: Any,
     ) -> None:
-        if 'loss_cls' in kwargs:  # Ask the loss: its config need not say.
-            if getattr(MODELS.build(kwargs['loss_cls']), 'use_sigmoid', False):
-                kwargs['loss_cls'] = {**kwargs['loss_cls'], 'use_sigmoid': True}
+        # Stock reads `use_sigmoid` from the loss's config, which need not say. So ask the loss.
+        if 'loss_cls' in kwargs and getattr(MODELS.build(kwargs['loss_cls']), 'use_sigmoid', False):
+            kwargs['loss_cls'] = {**kwargs['loss_cls'], 'use_sigmoid': True}
         init_cfg, self.prior_prob = with_prior(init_cfg or _PAPER_INIT, prior_prob)
         super().__init__(num_classes, in_channels, *args, init_cfg=init_cfg, **kwargs)
         self.label_smoothing, self.soft_target, self.padding = label_smoothing, soft_target, padding
@@ -193,6 +193,8 @@ class PriorRetinaHead(RetinaHead):
             getattr(type(self), name) is getattr(PriorRetinaHead, name)
             for name in ('_init_layers', 'forward', 'forward_single', caller)
         )
-        plain = all(type(layer.conv) is nn.Conv2d and not layer.with_norm for layer in self.reg_convs)
+        plain = all(
+            type(layer.conv) is nn.Conv2d and not layer.with_norm for layer in self.reg_convs
+        )
         tracing = torch.jit.is_tracing() or torch.compiler.is_compiling()
         return self.sparse_box_tower and feature.is_cpu and inherited and plain and not tracing

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from numbers import Real
 
+import numpy as np
 import torch
 from mmdet.models.losses.utils import weight_reduce_loss
 from mmdet.registry import MODELS
@@ -24,7 +25,7 @@ class CutoffFocalLoss(nn.Module):
     Args:
         use_sigmoid: Must be True. Stock heads read it from the config, so write it there.
         gamma: The focusing power, from 0 up. 0 gives cross entropy.
-        alpha: The weight of the object branch: a number, one for each class, or None for no balance.
+        alpha: The object branch's weight: a number, one for each class, or None for no balance.
         cutoff: Targets above it take the object branch.
         activated: The predictions are probabilities, not logits.
         one_pass: Set to False to always run the readable reference.
@@ -148,7 +149,7 @@ def _alphas(alpha: float | Sequence[float] | None) -> tuple[float, ...] | None:
     if alpha is None:
         return None
     try:
-        values = tuple(torch.as_tensor(alpha, dtype=torch.float64).flatten().tolist())
+        values = tuple(np.asarray(alpha, dtype=float).flatten().tolist())
     except (TypeError, ValueError):
         values = ()
     if not values or not all(0 <= value <= 1 for value in values):

@@ -62,7 +62,9 @@ class OHEMAnchorMiner:
         quota = max(1, int(self.batch_size / (1 + self.neg_pos_ratio)))
         objects = self._hardest(hardness, boxes, state == AnchorState.OBJECT, quota)
         # An image with no objects still teaches a little background.
-        quota = min(self.batch_size - len(objects), round(self.neg_pos_ratio * max(1, len(objects))))
+        quota = min(
+            self.batch_size - len(objects), round(self.neg_pos_ratio * max(1, len(objects)))
+        )
         background = self._hardest(hardness, boxes, state == AnchorState.BACKGROUND, quota)
         return torch.cat([objects, background])
 

@@ -72,7 +72,7 @@ def focal_loss_map_sum(
     background: float,
     focal: Focal,
 ) -> Tensor:
-    """`focal_loss_sum` on a conv's (B, anchors * classes, H, W) output, contiguous or channels-last.
+    """`focal_loss_sum` on a (B, anchors * classes, H, W) map, contiguous or channels-last.
 
     `labels`, `weights` and `scores` are (B, H * W * anchors), in MMDetection's anchor order.
     """

@@ -6,8 +6,8 @@ Run as a program under TRITON_INTERPRET=1, it puts the kernel through them with 
 import itertools
 
 import torch
-
 from helpers.formula import formula
+
 from retina_plugin.ops.focal import Focal
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)

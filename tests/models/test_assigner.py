@@ -18,7 +18,9 @@ both_paths = pytest.mark.parametrize('sparse', [True, False])
 def grid(height=96, width=128):
     strides = [8, 16, 32]
     generator = AnchorGenerator(strides, [0.5, 1, 2], octave_base_scale=2, scales_per_octave=3)
-    return torch.cat(generator.grid_priors([(height // s, width // s) for s in strides], device='cpu'))
+    return torch.cat(
+        generator.grid_priors([(height // s, width // s) for s in strides], device='cpu')
+    )
 
 
 def assign(assigner, anchors, boxes, regions=None):
@@ -28,7 +30,12 @@ def assign(assigner, anchors, boxes, regions=None):
         InstanceData(bboxes=boxes, labels=torch.arange(len(boxes)) % 5),
         None if regions is None else InstanceData(bboxes=regions),
     )
-    return result.num_gts, result.gt_inds.tolist(), result.labels.tolist(), result.max_overlaps.tolist()
+    return (
+        result.num_gts,
+        result.gt_inds.tolist(),
+        result.labels.tolist(),
+        result.max_overlaps.tolist(),
+    )
 
 
 @both_paths
@@ -72,13 +79,18 @@ def test_equals_stock_on_valid_boxes(seed, sparse, monkeypatch):
 )
 def test_a_bad_box_matches_nothing(bad, sparse):
     ours, good = IgnoreStateAssigner(sparse=sparse), [10, 10, 40, 50]
-    assert assign(ours, grid(), [good, bad])[1:] == assign(MaxIoUAssigner(0.5, 0.4), grid(), [good])[1:]
+    assert (
+        assign(ours, grid(), [good, bad])[1:]
+        == assign(MaxIoUAssigner(0.5, 0.4), grid(), [good])[1:]
+    )
     assert set(assign(ours, grid(), [bad])[1]) == {0}
 
 
 def test_regions_hold_on_an_image_with_no_boxes():
     anchors = torch.tensor([[0.0, 0, 10, 10], [50, 50, 60, 60]])
-    result = assign(IgnoreStateAssigner(ignore_iof_thr=0.5), anchors, [], torch.tensor([[0.0, 0, 20, 20]]))
+    result = assign(
+        IgnoreStateAssigner(ignore_iof_thr=0.5), anchors, [], torch.tensor([[0.0, 0, 20, 20]])
+    )
     assert result[:3] == (0, [-1, 0], [-1, -1])
 
 
@@ -112,6 +124,9 @@ def test_bad_settings_are_refused_by_name(setting):
 
 
 def test_no_matrix_of_all_boxes_and_anchors_is_built():
-    anchors, boxes = grid(256, 256), random_boxes(2000, (256, 256), torch.Generator().manual_seed(0))
+    anchors, boxes = (
+        grid(256, 256),
+        random_boxes(2000, (256, 256), torch.Generator().manual_seed(0)),
+    )
     peak = peak_bytes(lambda: assign(IgnoreStateAssigner(), anchors, boxes), 'cpu')
     assert 0 < peak < 4 * len(anchors) * len(boxes) / 2

@@ -23,7 +23,8 @@ def batch_on(device, size=(160, 224)):
     batch[0].ignored_instances = InstanceData(bboxes=torch.tensor([[100.0, 20, 200, 120]]))
     batch[0].gt_instances.scores = torch.rand(3, generator=torch.Generator().manual_seed(0))
     batch[1].gt_instances = batch[1].gt_instances[:0]
-    return [level.to(device) for level in features(2, size)], [s.to(device) for s in batch]
+    x = [level.detach().to(device).requires_grad_() for level in features(2, size)]
+    return x, [s.to(device) for s in batch]
 
 
 def test_targets_and_loss_never_wait_for_the_device():
@@ -37,7 +38,9 @@ def test_targets_and_loss_never_wait_for_the_device():
 
 
 def test_that_check_catches_stock():
-    head = make_head(train_cfg=dict(assigner=dict(type='MaxIoUAssigner', pos_iou_thr=0.5, neg_iou_thr=0.4)))
+    head = make_head(
+        train_cfg=dict(assigner=dict(type='MaxIoUAssigner', pos_iou_thr=0.5, neg_iou_thr=0.4))
+    )
     with pytest.raises((NotImplementedError, RuntimeError)):
         head.to('meta').loss(*batch_on('meta'))
 

@@ -3,7 +3,17 @@ import itertools
 import pytest
 import torch
 from helpers.formula import formula
-from helpers.heads import OURS, SIZE, STOCK, assert_same, features, make_head, outcome, samples, total
+from helpers.heads import (
+    OURS,
+    SIZE,
+    STOCK,
+    assert_same,
+    features,
+    make_head,
+    outcome,
+    samples,
+    total,
+)
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.registry import MODELS
 from mmdet.structures.bbox import bbox_overlaps
@@ -26,7 +36,9 @@ def awkward_batch(boxes=3):
 @pytest.mark.parametrize('ours', list(itertools.product([True, False], repeat=3))[:-1])
 def test_any_mix_of_parts_gives_stock_results(ours):
     parts = {name: (OURS if mine else STOCK)[name] for name, mine in zip(OURS, ours)}
-    assert_same(outcome(make_head(parts), awkward_batch()), outcome(make_head(STOCK), awkward_batch()))
+    assert_same(
+        outcome(make_head(parts), awkward_batch()), outcome(make_head(STOCK), awkward_batch())
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,24 +51,41 @@ def test_any_mix_of_parts_gives_stock_results(ours):
         dict(loss_bbox=dict(type='GHMR'), loss_cls=dict(type='GHMC', use_sigmoid=True)),
         dict(loss_cls=dict(type='CrossEntropyLoss', use_sigmoid=True)),
         dict(loss_cls=dict(type='CrossEntropyLoss')),
-        dict(bbox_coder=dict(type='DeltaXYWHBBoxCoder', target_means=[0.1] * 4, target_stds=[0.2] * 4)),
+        dict(
+            bbox_coder=dict(
+                type='DeltaXYWHBBoxCoder', target_means=[0.1] * 4, target_stds=[0.2] * 4
+            )
+        ),
         dict(bbox_coder=dict(type='TBLRBBoxCoder')),
         dict(train_cfg=dict(pos_weight=2)),
         dict(train_cfg=dict(allowed_border=40)),
-        dict(train_cfg=dict(sampler=dict(type='RandomSampler', num=64, pos_fraction=0.5, add_gt_as_proposals=False))),
+        dict(
+            train_cfg=dict(
+                sampler=dict(
+                    type='RandomSampler', num=64, pos_fraction=0.5, add_gt_as_proposals=False
+                )
+            )
+        ),
     ],
     ids=str,
 )
 def test_stock_settings_give_stock_results(settings):
-    assert_same(*(outcome(make_head(parts, **settings), awkward_batch()) for parts in (OURS, STOCK)))
+    assert_same(
+        *(outcome(make_head(parts, **settings), awkward_batch()) for parts in (OURS, STOCK))
+    )
 
 
 @pytest.mark.parametrize('boxes', [0, 2, 60])
-@pytest.mark.parametrize('settings', [{}, dict(label_smoothing=0.1, soft_target='iou', **GIOU)], ids=str)
+@pytest.mark.parametrize(
+    'settings', [{}, dict(label_smoothing=0.1, soft_target='iou', **GIOU)], ids=str
+)
 @pytest.mark.parametrize('layout', [torch.contiguous_format, torch.channels_last])
 def test_fast_paths_change_nothing(boxes, settings, layout, monkeypatch):
     size = (320, 448)
-    x = [level.detach().contiguous(memory_format=layout).requires_grad_() for level in features(2, size)]
+    x = [
+        level.detach().contiguous(memory_format=layout).requires_grad_()
+        for level in features(2, size)
+    ]
     fast = outcome(make_head(**settings), samples(2, boxes, size), x)
     # As on a GPU, where every anchor goes through the box loss.
     box_rows = level_losses.box_rows
@@ -115,7 +144,9 @@ def test_soft_targets_follow_the_formula(soft_target, smoothing, score):
     quality = torch.full((len(labels),), score or 1.0)
     if soft_target:
         predicted = head.bbox_coder.decode(anchors, rows(deltas, 4).detach())
-        quality *= bbox_overlaps(predicted if soft_target == 'iou' else anchors, boxes, is_aligned=True)
+        quality *= bbox_overlaps(
+            predicted if soft_target == 'iou' else anchors, boxes, is_aligned=True
+        )
     targets = torch.nn.functional.one_hot(labels, 4)[:, :3] * quality[:, None]
     values, _ = formula(rows(logits, 3), targets * (1 - smoothing) + smoothing / 2)
     expected = (values * weights[:, None]).sum() / (labels < 3).sum()
@@ -160,10 +191,14 @@ def test_centre_rule_ignores_anchors_past_the_image():
 
 @pytest.mark.parametrize('prior', [0.01, 0.2, [0.001, 0.05, 0.3], None])
 def test_a_fresh_head_scores_its_prior(prior):
-    head = PriorRetinaHead(3, 4, feat_channels=16, prior_prob=prior, loss_cls=dict(type='CutoffFocalLoss'))
+    head = PriorRetinaHead(
+        3, 4, feat_channels=16, prior_prob=prior, loss_cls=dict(type='CutoffFocalLoss')
+    )
     head.init_weights()
     scores = rows(head(features())[0], 3).sigmoid()
-    torch.testing.assert_close(scores, torch.tensor(prior or 0.5).expand_as(scores), rtol=0.02, atol=0)
+    torch.testing.assert_close(
+        scores, torch.tensor(prior or 0.5).expand_as(scores), rtol=0.02, atol=0
+    )
 
 
 def test_init_cfg_keeps_its_own_prior_and_loaded_weights_win(tmp_path):
@@ -182,7 +217,9 @@ def test_init_cfg_keeps_its_own_prior_and_loaded_weights_win(tmp_path):
 
 
 @pytest.mark.parametrize('bias', [-30, -4.5, 0])
-@pytest.mark.parametrize('settings', [{}, dict(sparse_box_tower=False), dict(threshold_first=False)], ids=str)
+@pytest.mark.parametrize(
+    'settings', [{}, dict(sparse_box_tower=False), dict(threshold_first=False)], ids=str
+)
 def test_detections_are_stocks(bias, settings):
     found = []
     for head in (make_head(**settings), make_head(STOCK)):
@@ -199,7 +236,9 @@ def test_half_precision_is_decoded_in_float32():
     halves = [[level.bfloat16() for level in maps] for maps in head(features())]
     widened = [[level.float() for level in maps] for maps in halves]
     expected = make_head(STOCK).predict_by_feat(*widened, batch_img_metas=metas)
-    assert torch.equal(head.predict_by_feat(*halves, batch_img_metas=metas)[0].bboxes, expected[0].bboxes)
+    assert torch.equal(
+        head.predict_by_feat(*halves, batch_img_metas=metas)[0].bboxes, expected[0].bboxes
+    )
 
 
 def test_trains_under_autocast_after_inference_mode():
@@ -233,7 +272,13 @@ def test_a_subclass_is_not_bypassed():
 
 @pytest.mark.parametrize(
     'setting',
-    [{'prior_prob': 1}, {'prior_prob': [0.1]}, {'soft_target': 'giou'}, {'label_smoothing': 1}, {'padding': 'x'}],
+    [
+        {'prior_prob': 1},
+        {'prior_prob': [0.1]},
+        {'soft_target': 'giou'},
+        {'label_smoothing': 1},
+        {'padding': 'x'},
+    ],
     ids=str,
 )
 def test_bad_settings_are_refused_by_name(setting):

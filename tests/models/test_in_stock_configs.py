@@ -26,8 +26,8 @@ def narrow(name, changes=None):
     return MODELS.build(cfg.model), cfg
 
 
-def outcome(model):
-    batch = synthetic_batch(2, (128, 160), 4, 80)
+def outcome(model, images=2, size=(128, 160)):
+    batch = synthetic_batch(images, size, 4, 80)
     torch.manual_seed(0)
     loss, parts = model.parse_losses(model(**model.data_preprocessor(batch, True), mode='loss'))
     grads = torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad])
@@ -39,7 +39,11 @@ def outcome(model):
     [
         (RETINANET, 'bbox_head.loss_cls', 'CutoffFocalLoss'),
         ('mmdet::atss/atss_r50_fpn_1x_coco.py', 'bbox_head.loss_cls', 'CutoffFocalLoss'),
-        ('mmdet::fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py', 'bbox_head.loss_cls', 'CutoffFocalLoss'),
+        (
+            'mmdet::fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py',
+            'bbox_head.loss_cls',
+            'CutoffFocalLoss',
+        ),
         (RPN, 'rpn_head.loss_cls', 'CutoffFocalLoss'),
         (RETINANET, 'train_cfg.assigner', 'IgnoreStateAssigner'),
         (RPN, 'train_cfg.rpn.assigner', 'IgnoreStateAssigner'),
@@ -73,9 +77,13 @@ def test_same_loss_curve_as_stock_over_20_steps():
     *models, cfg = stock_and_ours()
     data, curves = synthetic_batch(6, (96, 128), 4, 80), []
     for model in models:
-        optimiser = build_optim_wrapper(model, {**copy.deepcopy(cfg.optim_wrapper), 'type': 'OptimWrapper'})
+        optimiser = build_optim_wrapper(
+            model, {**copy.deepcopy(cfg.optim_wrapper), 'type': 'OptimWrapper'}
+        )
         batches = [{k: v[2 * (step % 3) :][:2] for k, v in data.items()} for step in range(20)]
-        curves.append(torch.tensor([model.train_step(b, optimiser)['loss'].item() for b in batches]))
+        curves.append(
+            torch.tensor([model.train_step(b, optimiser)['loss'].item() for b in batches])
+        )
     assert curves[0][18] < curves[0][0] - 0.01
     torch.testing.assert_close(*curves, rtol=1e-4, atol=0)
 
@@ -89,3 +97,20 @@ def test_folding_skips_the_norms_but_never_a_hook(monkeypatch):
     backbone.layer4.register_forward_hook(lambda *_: calls.append('hook'))
     assert_same(backbone(x), folded)
     assert calls == ['norm', 'hook']
+
+
+def test_the_fast_config_compiles_once_for_all_sizes():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    shallow = {'model.bbox_head.stacked_convs': 1}
+    fast, _ = narrow('retinanet_r50_fpn_focal_fast', {**shallow, 'model.compile_convs': True})
+    plain, _ = narrow('retinanet_r50_fpn_focal', shallow)
+    fast.backend = backend
+    for images, size in [(2, (256, 256)), (2, (288, 416)), (3, (352, 160))]:
+        assert_same(outcome(fast.train(), images, size), outcome(plain.train(), images, size))
+    assert len(graphs) == 1
+    assert fast.neck.fpn_convs[0].conv.weight.is_contiguous(memory_format=torch.channels_last)

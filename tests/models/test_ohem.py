@@ -28,7 +28,9 @@ def test_only_mined_anchors_get_a_gradient():
     head = make_head(train_cfg=dict(miner=dict(type='OHEMAnchorMiner', batch_size=16)))
     logits, deltas = head(features())
     batch = samples()
-    losses = head.loss_by_feat(logits, deltas, [s.gt_instances for s in batch], [s.metainfo for s in batch])
+    losses = head.loss_by_feat(
+        logits, deltas, [s.gt_instances for s in batch], [s.metainfo for s in batch]
+    )
     grads = torch.autograd.grad(total(losses), logits)
     touched = sum(grad.unflatten(1, (9, 3)).any(dim=2).flatten(1).sum(dim=1) for grad in grads)
     assert touched.tolist() == [16, 16]

@@ -1,0 +1,239 @@
+"""The work that speed.py times. Each case gives named contenders that do the same job."""
+
+import copy
+from unittest import mock
+
+import torch
+import torchvision.models.detection.retinanet as tv
+from mmengine.optim import build_optim_wrapper
+from mmengine.structures import InstanceData
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.detection.image_list import ImageList
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+
+from retina_plugin.catalog import load_config
+from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.data.images import read_image
+from retina_plugin.engine.model_file import load_model
+from retina_plugin.experiments.synthetic import synthetic_batch
+
+from mmdet.registry import MODELS, TASK_UTILS  # isort: skip
+
+DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
+CONFIGS = {
+    'stock': 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py',
+    'ours': 'retinanet_r50_fpn_focal',
+    'ours, fast config': 'retinanet_r50_fpn_focal_fast',
+}
+IMAGENET = 'hf://timm/resnet50.a1_in1k'
+
+
+def detector(name, changes=None):
+    cfg = load_config(CONFIGS[name])
+    cfg.merge_from_dict({'model.backbone.init_cfg.checkpoint': IMAGENET, **(changes or {})})
+    return MODELS.build(cfg.model).to(DEVICE)
+
+
+def torchvision_detector(size, classes=80):
+    """The same network: frozen norms, frozen stem and first stage, and P6 from C5."""
+    backbone = resnet_fpn_backbone(
+        backbone_name='resnet50',
+        weights=None,
+        trainable_layers=3,
+        returned_layers=[2, 3, 4],
+        extra_blocks=LastLevelP6P7(2048, 256),
+    )
+    return tv.RetinaNet(backbone, classes, min_size=size[0], max_size=size[1]).to(DEVICE)
+
+
+def level_sizes(size):
+    return [(-(-size[0] // stride), -(-size[1] // stride)) for stride in (8, 16, 32, 64, 128)]
+
+
+def head_inputs(size, images, boxes, classes):
+    """Logits around the prior, box deltas, and what `loss_by_feat` takes after them."""
+    torch.manual_seed(0)
+    logits, deltas = (
+        [torch.randn(images, 9 * width, *cells, device=DEVICE) for cells in level_sizes(size)]
+        for width in (classes, 4)
+    )
+    logits = [level.sub_(4.6).requires_grad_() for level in logits]
+    deltas = [level.mul_(0.1).requires_grad_() for level in deltas]
+    samples = [s.to(DEVICE) for s in synthetic_batch(images, size, boxes, classes)['data_samples']]
+    return logits, deltas, [s.gt_instances for s in samples], [s.metainfo for s in samples]
+
+
+def loss_and_grads(head, inputs):
+    losses = head.loss_by_feat(*inputs)
+    total = sum(losses['loss_cls']) + sum(losses['loss_bbox'])
+    return total, torch.autograd.grad(total, inputs[0] + inputs[1])
+
+
+def loss(size, images=2, boxes=7, classes=80, peers=True):
+    inputs = logits, deltas, instances, _ = head_inputs(size, images, boxes, classes)
+    stock, ours = (
+        detector(name, {'model.bbox_head.num_classes': classes}).bbox_head
+        for name in ('stock', 'ours')
+    )
+    contenders = {
+        'stock': lambda: loss_and_grads(stock, inputs)[0],
+        'ours': lambda: loss_and_grads(ours, inputs)[0],
+    }
+    torch.testing.assert_close(*(work() for work in contenders.values()), rtol=1e-4, atol=0)
+    if not peers:
+        return contenders
+    model = torchvision_detector(size, classes)
+    canvas = ImageList(torch.empty(images, 0, *size, device=DEVICE), [size] * images)
+    targets = [dict(boxes=each.bboxes, labels=each.labels) for each in instances]
+
+    def rows(maps, width):
+        return torch.cat([m.permute(0, 2, 3, 1).reshape(images, -1, width) for m in maps], dim=1)
+
+    def torchvision_loss(focal):
+        outputs = dict(cls_logits=rows(logits, classes), bbox_regression=rows(deltas, 4))
+        with mock.patch.object(tv, 'sigmoid_focal_loss', focal):
+            losses = model.compute_loss(targets, outputs, model.anchor_generator(canvas, logits))
+        torch.autograd.grad(sum(losses.values()), logits + deltas)
+
+    eager, compiled = tv.sigmoid_focal_loss, torch.compile(tv.sigmoid_focal_loss, dynamic=True)
+    torchvision_loss(compiled)
+    return {
+        **contenders,
+        'torchvision': lambda: torchvision_loss(eager),
+        'torchvision, compiled': lambda: torchvision_loss(compiled),
+        'copy of the logits': lambda: [level.detach().clone() for level in logits],
+    }
+
+
+def assigner(size, boxes, with_stock=True):
+    truth = synthetic_batch(1, size, boxes, 80)['data_samples'][0].gt_instances.to(DEVICE)
+    cfgs = {name: load_config(CONFIGS[name]).model for name in ('stock', 'ours')}
+    generator = TASK_UTILS.build(cfgs['stock'].bbox_head.anchor_generator)
+    priors = InstanceData(priors=torch.cat(generator.grid_priors(level_sizes(size), device=DEVICE)))
+    stock, ours = (TASK_UTILS.build(cfg.train_cfg.assigner) for cfg in cfgs.values())
+    if not with_stock:
+        return {'ours': lambda: ours.assign(priors, truth)}
+    mine, theirs = ours.assign(priors, truth), stock.assign(priors, truth)
+    for field in ('gt_inds', 'labels', 'max_overlaps'):
+        assert torch.equal(getattr(mine, field), getattr(theirs, field)), field
+    return {
+        'stock': lambda: stock.assign(priors, truth),
+        'ours': lambda: ours.assign(priors, truth),
+    }
+
+
+def step(size, amp, boxes=7, peers=True):
+    batch = synthetic_batch(2, size, boxes, 80)
+
+    def mmdet_step(name):
+        model = detector(name)
+        model.init_weights()
+        cfg = load_config(CONFIGS['ours' if name == 'stock' else name]).optim_wrapper
+        guarded = '' if name == 'stock' else 'Guarded'
+        cfg.type = f'{guarded}{"Amp" if amp else ""}OptimWrapper'
+        optimiser = build_optim_wrapper(model.train(), cfg)
+        return lambda: model.train_step(copy.deepcopy(batch), optimiser)
+
+    names = list(CONFIGS) if DEVICE == 'cuda' else ['stock', 'ours']
+    contenders = {name: mmdet_step(name) for name in names}
+    if not peers:
+        return contenders
+    model = torchvision_detector(size).train()
+    model.backbone.body.load_state_dict(load_checkpoint(IMAGENET))
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=amp)
+
+    def torchvision_step():
+        truth = [sample.gt_instances.to(DEVICE) for sample in batch['data_samples']]
+        images = [image.to(DEVICE) / 255 for image in batch['inputs']]
+        with torch.autocast(DEVICE, enabled=amp):
+            losses = model(images, [dict(boxes=t.bboxes, labels=t.labels) for t in truth])
+        scaler.scale(sum(losses.values())).backward()
+        scaler.step(optimiser)
+        scaler.update()
+        optimiser.zero_grad()
+
+    return {**contenders, 'torchvision': torchvision_step}
+
+
+def inference(size, checkpoint, image, crowded):
+    """A trained R50, widened to 80 classes that never fire, on a picture at its trained scale.
+
+    The picture lies once on a plain canvas or, if `crowded`, is repeated to fill it.
+    """
+    trained = load_model(checkpoint)
+    weights, extra = dict(trained.state_dict), 80 - len(trained.classes)
+    for name, fill in (('weight', 0.0), ('bias', -10.0)):
+        rows = weights[f'bbox_head.retina_cls.{name}'].unflatten(0, (9, -1))
+        added = rows.new_full((9, extra, *rows.shape[2:]), fill)
+        weights[f'bbox_head.retina_cls.{name}'] = torch.cat([rows, added], dim=1).flatten(0, 1)
+
+    pixels = torch.from_numpy(read_image(image)[:, :, ::-1].copy()).permute(2, 0, 1)
+    longer = max(trained.config['test_pipeline'][1]['scale'])
+    pixels = torch.nn.functional.interpolate(
+        pixels[None].float(), scale_factor=longer / max(pixels.shape), mode='area'
+    )[0]
+    _, height, width = pixels.shape
+    canvas = pixels.repeat(1, -(-size[0] // height), -(-size[1] // width))[:, : size[0], : size[1]]
+    if not crowded:
+        canvas[:, height:] = canvas[:, :, width:] = (
+            pixels.flatten(1).median(1).values[:, None, None]
+        )
+    batch = {**synthetic_batch(1, size, 0, 80), 'inputs': [canvas.byte()]}
+
+    def predictor(name):
+        model = detector(name).eval()
+        model.load_state_dict(weights)
+        return torch.no_grad()(lambda: model.test_step(copy.deepcopy(batch))[0].pred_instances)
+
+    contenders = {name: predictor(name) for name in ('stock', 'ours')}
+    theirs, mine = (work() for work in contenders.values())
+    # Scores that tie to rounding may swap places, so pair the boxes up before comparing.
+    nearest = torch.cdist(theirs.bboxes.double(), mine.bboxes.double()).argmin(dim=1)
+    assert len(mine) == len(theirs) > 0 and torch.equal(mine.labels[nearest], theirs.labels)
+    torch.testing.assert_close(mine.bboxes[nearest], theirs.bboxes, rtol=0, atol=0.01)
+    torch.testing.assert_close(mine.scores[nearest], theirs.scores, rtol=0, atol=1e-4)
+    print(f'{len(mine)} equal detections, {int((mine.scores > 0.5).sum())} of them above 0.5')
+
+    model = torchvision_detector(size).eval()  # Untrained, so it has no boxes to decode.
+    model.backbone.body.load_state_dict(load_checkpoint(IMAGENET))
+    untrained = torch.no_grad()(lambda: model([canvas.to(DEVICE) / 255]))
+    return {**contenders, 'torchvision, untrained': untrained}
+
+
+def check_fast_paths(size=(256, 320)):
+    """Hold every fast path on this device to the readable version, gradients included."""
+    off = {
+        'model.backbone.fold_bn': False,
+        'model.bbox_head.loss_cls.one_pass': False,
+        'model.bbox_head.sparse_box_tower': False,
+        'model.bbox_head.threshold_first': False,
+        'model.train_cfg.assigner.sparse': False,
+    }
+    plain, batch = detector('ours', off), synthetic_batch(2, size, 7, 80)
+    plain.init_weights()
+
+    def outcome(model):
+        model.load_state_dict(plain.state_dict())
+        data = model.train().data_preprocessor(copy.deepcopy(batch), True)
+        total = model.parse_losses(model(**data, mode='loss'))[0]
+        grads = torch.autograd.grad(total, [p for p in model.parameters() if p.requires_grad])
+        model.eval().bbox_head.test_cfg.score_thr = 0.01
+        with torch.no_grad():
+            scores = model.test_step(copy.deepcopy(batch))[0].pred_instances.scores
+        return total, torch.cat([grad.flatten() for grad in grads]), scores[:10]
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = outcome(plain)
+        for name in list(CONFIGS)[1:]:
+            for found, wanted in zip(outcome(detector(name)), expected):
+                assert (found - wanted).norm() <= 5e-3 * wanted.norm(), name
+
+    logits, *rest = head_inputs(size, 2, 7, 80)
+    fast = detector('ours').bbox_head
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        for layout in (torch.contiguous_format, torch.channels_last):
+            inputs = [level.to(dtype, memory_format=layout) for level in logits], *rest
+            torch.testing.assert_close(
+                *(loss_and_grads(h, inputs) for h in (fast, plain.bbox_head))
+            )

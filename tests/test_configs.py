@@ -1,0 +1,77 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from mmdet.registry import MODELS
+
+from retina_plugin import models
+from retina_plugin.catalog import config_path, load_config, shipped_configs
+from retina_plugin.errors import UserError
+from retina_plugin.experiments.variants import Setup, expand
+
+ROOT = Path(__file__).parents[1]
+
+
+def readme_config(name, folder):
+    text = re.search(rf'```python\n(# {name}\n.*?)```', (ROOT / 'README.md').read_text(), re.S)[1]
+    (folder / name).write_text(text)
+    return folder / name
+
+
+@pytest.mark.parametrize('name', shipped_configs())
+def test_every_config_and_sweep_row_builds_its_head(name):
+    for variant in expand(name, Setup(), None, {}):
+        model = variant.cfg.model
+        head = MODELS.build({**model.bbox_head, 'train_cfg': model.train_cfg})
+        assert isinstance(head, models.PriorRetinaHead), variant.name
+
+
+@pytest.mark.parametrize(
+    ('name', 'millions'),  # As MMDetection's own RetinaNet configs have.
+    [('r18', 21.41), ('r50', 37.97), ('r101', 56.96)],
+)
+def test_networks_have_stocks_size(name, millions):
+    with torch.device('meta'):
+        model = MODELS.build({**load_config(f'retinanet_{name}_fpn_focal').model})
+    assert sum(each.numel() for each in model.parameters()) / 1e6 == pytest.approx(
+        millions, abs=0.01
+    )
+
+
+def test_the_readmes_config_inherits_from_ours(tmp_path):
+    head = MODELS.build(load_config(readme_config('my_retinanet.py', tmp_path)).model).bbox_head
+    assert (head.loss_cls.gamma, head.loss_cls.cutoff, head.label_smoothing) == (1.5, 0.5, 0.02)
+
+
+def test_custom_imports_is_enough_in_a_new_process(tmp_path):
+    program = (
+        'from mmengine import Config; cfg = Config.fromfile("my_atss.py")\n'
+        'from mmdet.registry import MODELS; print(MODELS.build(cfg.model).bbox_head.loss_cls)'
+    )
+    readme_config('my_atss.py', tmp_path)
+    done = subprocess.run([sys.executable, '-c', program], cwd=tmp_path, capture_output=True)
+    assert b'CutoffFocalLoss' in done.stdout, done.stderr
+
+
+def test_an_unknown_name_lists_the_known():
+    with pytest.raises(UserError, match='retinanet_r18_fpn_focal_small'):
+        config_path('retinanet_r19')
+
+
+def test_the_model_index_points_at_configs():
+    index = yaml.safe_load((ROOT / 'model-index.yml').read_text())
+    entries = [
+        m for file in index['Import'] for m in yaml.safe_load((ROOT / file).read_text())['Models']
+    ]
+    assert entries and all((ROOT / entry['Config']).is_file() for entry in entries)
+
+
+def test_the_wheel_lists_every_package():
+    listed = set(re.findall(r'^    (retina_plugin[\w.]*)$', (ROOT / 'setup.cfg').read_text(), re.M))
+    files = [*ROOT.glob('retina_plugin/**/*.py'), *ROOT.glob('configs/**/*.py')]
+    folders = {'.'.join(file.parent.relative_to(ROOT).parts) for file in files}
+    assert listed == {re.sub('^configs', 'retina_plugin.configs', name) for name in folders}
