@@ -50,11 +50,11 @@ def save_image(path, side):
 
 
 def watched_predict(folder, *flags):
-    """Run the command, and give the resident MiB at each batch."""
+    """Run the command, and give the process's memory at each batch."""
     process, seen, real = psutil.Process(), [], TorchNetwork.__call__
 
     def watched(*args):
-        seen.append(process.memory_info().rss / MIB)
+        seen.append(process.memory_info())
         return real(*args)
 
     TorchNetwork.__call__ = watched
@@ -73,7 +73,10 @@ def many(folder, count):
         os.link(folder / 'one.jpg', folder / 'images' / f'{number}.jpg')
     seen = watched_predict(folder, '--csv', '--coco')
     for share in (0.01, 0.1, 0.5, 1):
-        print(f'after {share * count:,.0f} images: {seen[int(share * (len(seen) - 1))]:.0f} MiB')
+        memory = seen[int(share * (len(seen) - 1))]
+        # The system may drop libraries' pages at any time, which would hide growth in the total.
+        total, own = memory.rss / MIB, (memory.rss - memory.shared) / MIB
+        print(f'after {share * count:,.0f} images: {total:.0f} MiB, {own:.0f} without libraries')
 
 
 def huge(folder, side):
@@ -83,7 +86,7 @@ def huge(folder, side):
     writer.join()
     next(Detector(folder / 'model.pth').stream([np.zeros((64, 64, 3), np.uint8)]))
     before = psutil.Process().memory_info().rss / MIB
-    seen = watched_predict(folder, '--tile', '640')
+    seen = [memory.rss / MIB for memory in watched_predict(folder, '--tile', '640')]
     print(f'the pixels: {3 * side * side / MIB:.0f} MiB; Python and the model: {before:.0f} MiB')
     print(f'while tiling: {min(seen):.0f} to {max(seen):.0f} MiB; peak: {peak():.0f} MiB')
 
