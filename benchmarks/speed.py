@@ -53,8 +53,9 @@ def compare(name, contenders, repeats):
     for who, spent in times.items():
         median = statistics.median(spent)
         ratio = f'{statistics.median(times["stock"]) / median:.2f}x' if 'stock' in times else ''
-        spread = f'{min(spent):.0f} to {max(spent):.0f}'
-        cells = name, who, f'{median:.0f}', spread, ratio, f'{peaks[who] / 1e6:.0f}'
+        digits = 0 if median >= 20 else 2
+        spread = f'{min(spent):.{digits}f} to {max(spent):.{digits}f}'
+        cells = name, who, f'{median:.{digits}f}', spread, ratio, f'{peaks[who] / 1e6:.0f}'
         print(f'| {" | ".join(cells)} |', flush=True)
 
 

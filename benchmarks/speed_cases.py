@@ -187,7 +187,8 @@ def inference(size, checkpoint, image, crowded):
         return torch.no_grad()(lambda: model.test_step(copy.deepcopy(batch))[0].pred_instances)
 
     contenders = {name: predictor(name) for name in ('stock', 'ours')}
-    theirs, mine = (work() for work in contenders.values())
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        theirs, mine = (work() for work in contenders.values())
     # Scores that tie to rounding may swap places, so pair the boxes up before comparing.
     nearest = torch.cdist(theirs.bboxes.double(), mine.bboxes.double()).argmin(dim=1)
     assert len(mine) == len(theirs) > 0 and torch.equal(mine.labels[nearest], theirs.labels)

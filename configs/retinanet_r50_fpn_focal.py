@@ -17,5 +17,6 @@ model = dict(
 # The A1 weights train well with AdamW, and badly with SGD. The rate is for a batch of 16.
 optim_wrapper = dict(
     optimizer=dict(_delete_=True, type='AdamW', lr=1e-4, weight_decay=0.05),
+    constructor='MergedGroupsConstructor',
     paramwise_cfg=dict(norm_decay_mult=0.0, bypass_duplicate=True),
 )

@@ -12,6 +12,8 @@ val_evaluator = dict(_delete_=True, type='RetinaMetric')
 test_evaluator = dict(_delete_=True, type='RetinaMetric')
 
 train_cfg = dict(type='ResumableEpochLoop')
+val_cfg = dict(type='UnpaddedValLoop')  # Scores don't depend on the batch size.
+test_cfg = dict(type='UnpaddedTestLoop')
 optim_wrapper = dict(type='GuardedOptimWrapper')
 auto_scale_lr = dict(enable=True)
 fit_warmup = True  # Warm-up takes at most a tenth of the run.

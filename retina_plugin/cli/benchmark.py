@@ -3,6 +3,7 @@
 import argparse
 import platform
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ from mmengine import DictAction
 from mmengine.logging import MMLogger
 
 from retina_plugin.cli.options import add_data_options, data_options, positive_int
+from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.engine.model_file import trained_image_size
 from retina_plugin.errors import UserError
 from retina_plugin.experiments import costs, runs, table, variants
 from retina_plugin.files import atomic_write, write_json
@@ -51,15 +54,21 @@ def _rows_to_make(args: argparse.Namespace) -> list[tuple[variants.Variant, str 
         split=args.split,
         epochs=args.epochs,
         batch_size=args.batch_size,
-        image_size=args.image_size,
         overrides=args.cfg_options or {},
     )
     sweep = variants.read_sweep(args.sweep) if args.sweep else None
-    return [
-        (variant, None if checkpoint == '-' else checkpoint)
-        for config, checkpoint in zip(args.configs, checkpoints)
-        for variant in variants.expand(config, setup, sweep, args.grid or {})
-    ]
+    rows: list[tuple[variants.Variant, str | None]] = []
+    for config, given in zip(args.configs, checkpoints):
+        checkpoint, size = None if given == '-' else given, args.image_size
+        if checkpoint and not size:
+            size = trained_image_size(load_checkpoint(checkpoint))
+        for variant in variants.expand(
+            config, replace(setup, image_size=size), sweep, args.grid or {}
+        ):
+            if any(variant.name == earlier.name for earlier, _ in rows):
+                variant = replace(variant, name=f'{variant.name} ({checkpoint or config})')
+            rows.append((variant, checkpoint))
+    return rows
 
 
 def run(args: argparse.Namespace) -> None:

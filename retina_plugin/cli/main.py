@@ -2,12 +2,16 @@
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Sequence
+
+import torch
 
 from retina_plugin.errors import UserError
 
 COMMANDS = ('check', 'train', 'test', 'predict', 'export', 'analyze', 'benchmark')
+_UNKNOWN_KEY = re.compile(r"(\w+)\.__init__\(\) got an unexpected keyword argument ('.*?')")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +42,10 @@ def _users_mistake(error: BaseException | None) -> BaseException | None:
     """The error to print, looking behind those that MMEngine wraps around it."""
     if isinstance(error, OSError) and error.filename:
         return error
+    if isinstance(error, torch.OutOfMemoryError):
+        return UserError('The GPU ran out of memory. Lower --batch-size or --image-size.')
+    if isinstance(error, TypeError) and (unknown := _UNKNOWN_KEY.search(str(error))):
+        return UserError(f'{unknown[1]} has no setting {unknown[2]}. Check the config and flags.')
     while error is not None and not isinstance(error, UserError):
         error = error.__cause__
     return error

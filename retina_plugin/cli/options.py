@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+from typing import Any
 
 
 def positive_int(text: str) -> int:
@@ -22,6 +23,6 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--val-data', metavar='PATH', help='another data set to validate on')
 
 
-def data_options(args: argparse.Namespace) -> dict[str, str | None]:
+def data_options(args: argparse.Namespace) -> dict[str, Any]:
     """The values of the flags that `add_data_options` adds, as `load_data` takes them."""
     return {'format': args.format, 'images': args.images, 'val_data': args.val_data}

@@ -8,6 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from retina_plugin.cli.options import positive_int
+from retina_plugin.data.demo import DEMOS, demo_folder
 from retina_plugin.deploy import batch_job
 from retina_plugin.deploy.detector import Detector, Threshold
 from retina_plugin.deploy.drawing import Painter
@@ -19,7 +20,7 @@ SOME_SKIPPED = 3  # The exit status when the outputs lack an image that could no
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add('checkpoint', help='a model.pth or an .onnx file, or with --config any checkpoint')
-    add('inputs', nargs='+', metavar='INPUT', help='image files, folders or globs')
+    add('inputs', nargs='+', metavar='INPUT', help="image files, folders or globs, or 'demo'")
     add('--out', required=True, type=Path, metavar='DIR', help='where the outputs go')
     add('--config', help='the config of a checkpoint that holds none')
     add('--device', help='cpu, cuda, cuda:1, ... (default: the GPU if there is one)')
@@ -56,9 +57,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--font', metavar='FILE', help='a .ttf or .otf font for the labels')
 
 
+def _demo_or(given: str) -> str:
+    """The name of a demo data set stands for its validation images, unless it is a real path."""
+    is_demo = given in DEMOS and not Path(given).exists()
+    return str(demo_folder(DEMOS[given]) / 'val') if is_demo else given
+
+
 def run(args: argparse.Namespace) -> int:
     drawn = args.out / batch_job.DRAWN
-    inputs = find_inputs(args.inputs, drawn)
+    inputs = find_inputs([_demo_or(given) for given in args.inputs], drawn)
     detector = Detector(
         args.checkpoint,
         config=args.config,

@@ -14,7 +14,7 @@ from mmengine import Config, DictAction
 from mmengine.runner import Runner
 
 from retina_plugin.catalog import load_config
-from retina_plugin.cli.options import add_data_options, positive_int
+from retina_plugin.cli.options import add_data_options, data_options, positive_int
 from retina_plugin.engine import flags, launch
 from retina_plugin.errors import UserError
 
@@ -51,7 +51,7 @@ def configure(args: argparse.Namespace) -> tuple[Config, str | None]:
     cfg.setdefault('runner_type', 'RetinaRunner')
     if cfg.get('work_dir') is None:
         cfg.work_dir = os.path.join('work_dirs', Path(cfg.filename).stem)
-    source = {name: vars(args).get(name) for name in ('format', 'images', 'val_data', 'split')}
+    source = {**data_options(args), 'split': vars(args).get('split')}
     if args.data is not None:
         return cfg, flags.apply_data(cfg, args.data, **source)
     if given := [name for name, value in source.items() if value is not None]:
@@ -85,7 +85,8 @@ def running(cfg: Config, args: argparse.Namespace) -> Iterator[Runner]:
         detail = re.sub(r'^\[.*?\] ', '', str(error)).partition('\n')[0].partition('. ')[0]
         raise UserError(
             f'Lost contact with another rank ({detail}). Its own output says why. Start the job '
-            'again; with --resume, training carries on from its last checkpoint.'
+            'again; with --resume, training carries on from its last checkpoint. If rank 0 was only '
+            'busy scoring, raise env_cfg.dist_cfg.timeout.'
         ) from error
     if not joined_before and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -9,7 +9,9 @@ from mmdet.evaluation import DumpDetResults
 from mmengine import Config
 
 from retina_plugin.cli import run_options
+from retina_plugin.cli.options import data_options
 from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.data import load_data
 from retina_plugin.engine import data_checks, flags
 from retina_plugin.engine.best_model import flat_metrics, headline
 from retina_plugin.engine.lookup import dicts_in, inner_datasets, type_name
@@ -44,6 +46,11 @@ def run(args: argparse.Namespace) -> None:
         write_json(path, scores)
         where = f'the {split} split of {args.data}' if split else "the config's test data"
         print(f'On {where}: {headline(scores) or "no metrics"}\nMetrics: {path}')
+        if split == 'test' and 'test' not in load_data(args.data, **data_options(args)).given:
+            print(
+                f'warning: All of {args.data} was scored, going by its name. If the model was '
+                'trained on it, add --split val.'
+            )
 
 
 def _score_onnx(cfg: Config, args: argparse.Namespace) -> dict[str, Any]:
@@ -68,6 +75,8 @@ def _score_checkpoint(cfg: Config, args: argparse.Namespace) -> dict[str, Any] |
     run_options.apply_overrides(cfg, args)
     data_checks.require_data(cfg, ('test',))
     cfg.load_from, cfg.resume = args.checkpoint, False
+    # The runner saves its config under this name, which must not replace training's.
+    object.__setattr__(cfg, '_filename', f'{Path(cfg.filename).stem}_test.py')
     for metric in dicts_in(cfg.test_evaluator):
         if type_name(metric) == 'RetinaMetric':
             metric.setdefault('report_dir', cfg.work_dir)

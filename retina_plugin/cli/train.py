@@ -10,7 +10,7 @@ from retina_plugin.cli.options import positive_int
 from retina_plugin.engine import data_checks, flags
 from retina_plugin.engine.best_model import BestModelHook, headline
 from retina_plugin.engine.interrupt import Interrupted
-from retina_plugin.engine.lookup import hooks_of
+from retina_plugin.engine.lookup import hooks_of, type_name
 from retina_plugin.errors import UserError
 
 
@@ -41,6 +41,8 @@ def build_config(args: argparse.Namespace) -> Config:
     cfg, _ = run_options.configure(args)
     if not cfg.get('train_dataloader'):
         raise UserError(f'{args.config} has no train_dataloader, so it cannot be trained.')
+    if cfg.get('sweep'):
+        raise UserError(f'{args.config} is a sweep. Run: retina benchmark {args.config} --train')
     if args.epochs:
         flags.apply_epochs(cfg, args.epochs)
     if args.batch_size:
@@ -54,6 +56,9 @@ def build_config(args: argparse.Namespace) -> Config:
     if any(key.startswith('param_scheduler') for key in args.cfg_options or ()):
         cfg.fit_warmup = False
     run_options.apply_overrides(cfg, args)
+    mines = 'miner' in (cfg.model.get('train_cfg') or ())
+    if mines and type_name(cfg.model.get('bbox_head', {})) == 'RetinaHead':
+        raise UserError("RetinaHead ignores train_cfg.miner. Use type='PriorRetinaHead'.")
     if args.auto_scale_lr:
         cfg.merge_from_dict({'auto_scale_lr.enable': True})
     scaling = cfg.get('auto_scale_lr') or {}

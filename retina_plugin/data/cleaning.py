@@ -152,6 +152,7 @@ def _note_what_is_kept(split: Split, name: str, findings: Findings) -> None:
         ('overhanging_box', ((low < -1.5) | (high > size + 1.5)).any(1)),
         ('ignored_box', boxes.kind != Kind.OBJECT),
         ('scored_box', boxes.score < 1),
+        ('unsure_box', boxes.score <= 0.5),
     ):
         note_boxes(split, which, kind, name, findings)
     empty = split.images.path[np.diff(split.starts) == 0]

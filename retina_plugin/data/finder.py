@@ -23,6 +23,8 @@ class ImageFinder:
 
     def __init__(self, source: Source, near: Path, split: str) -> None:
         self._findings, self._split = source.findings, split
+        self._root = source.path if source.path.is_dir() and not source.images else None
+        self._vetted: set[str] = set()
         self._listings: dict[str, set[str]] = {}
         self._loose: dict[str, dict[str, list[str]]] = {}
         self.folders = [str(folder) for folder in dict.fromkeys(_folders(source, near, split))]
@@ -39,6 +41,7 @@ class ImageFinder:
                 path = os.path.join(folder, written)
                 parent, _, file = path.replace(os.sep, '/').rpartition('/')
                 if file in self._listing(parent):
+                    self._vet(folder, written, path)
                     return os.path.normpath(path)
         # Paths written on another machine start with folders that are not here.
         parts = [part for part in written.split('/') if part not in ('', '.')]
@@ -46,10 +49,24 @@ class ImageFinder:
             for folder in self.folders:
                 found = self._descend(folder, parts[first:], any_suffix)
                 if found:
+                    self._vet(folder, os.path.relpath(found, folder), found)
                     if not any_suffix:
                         self._findings.add('renamed_image', self._split, f'{name} is {found}')
                     return found
         return None
+
+    def _vet(self, folder: str, name: str, found: str) -> None:
+        """Say so if the first image taken from `folder` may be another picture of that name."""
+        if folder in self._vetted:
+            return
+        self._vetted.add(folder)
+        for rival in (os.path.join(other, name) for other in self.folders):
+            if os.path.isfile(rival) and not os.path.samefile(rival, found):
+                example = f'{found} is used, not {rival}; --images names the folder'
+                self._findings.add('rival_images', self._split, example)
+                break
+        if self._root and not Path(folder).is_relative_to(self._root) and _is_odd(Path(folder)):
+            self._findings.add('outside_images', self._split, folder)
 
     def _descend(self, folder: str, parts: list[str], any_suffix: bool) -> str | None:
         """Follow `parts` in any letter case, as long as only one entry fits."""
@@ -91,6 +108,11 @@ def _fold(name: str) -> str:
     return unicodedata.normalize('NFC', name).casefold()
 
 
+def _is_odd(folder: Path) -> bool:
+    """Whether its name says more than "images" or a split, as `annotated_images` does."""
+    return any(word not in _IMAGE_WORDS and not split_named(word) for word in words(folder.name))
+
+
 def _folders(source: Source, near: Path, name: str) -> Iterator[Path]:
     """Folders to look in, the likeliest first. Another split's are never among them."""
     home = near if near.is_dir() else near.parent
@@ -113,7 +135,11 @@ def _folders(source: Source, near: Path, name: str) -> Iterator[Path]:
                 own.append(child)
             elif not named and _IMAGE_WORDS.intersection(words(child.name)):
                 shared.append(child)
-        for child in own + shared:
+
+        def rank(child: Path) -> tuple[bool, bool]:
+            return child in shared, _is_odd(child) and child.name.casefold() != tag
+
+        for child in sorted(own + shared, key=rank):
             yield from below(child, depth - 1)
         yield folder
 

@@ -30,10 +30,13 @@ KINDS: dict[str, tuple[Severity, str]] = {
     'overhanging_box': (_N, 'Boxes reach past the edge of their image and are kept'),
     'ignored_box': (_N, 'Crowd and difficult boxes are ignored in training and in scoring'),
     'scored_box': (_N, 'Boxes have a score below 1, which is their soft target'),
+    'unsure_box': (_W, "Boxes score 0.5 or less, so the loss's cutoff treats them as background"),
     'polygon': (_N, 'Polygons are read as the boxes around them'),
     'missing_image': (_W, 'Left out images that were not found'),
     'damaged_image': (_W, 'Left out images that are empty, truncated or not images'),
     'renamed_image': (_N, 'Images were found under another folder, letter case or extension'),
+    'rival_images': (_W, 'Two folders hold images of the same name; check that the first is meant'),
+    'outside_images': (_W, 'Images are read from outside the data; --images names another folder'),
     'size_mismatch': (_W, "Declared sizes differ from the file's; boxes are read in its pixels"),
     'exif_applied': (_N, 'Images are turned as their EXIF tag says'),
     'exif_ignored': (_N, 'EXIF rotation is ignored where the declared size fits the stored pixels'),
@@ -54,6 +57,7 @@ KINDS: dict[str, tuple[Severity, str]] = {
     'duplicate_box': (_W, 'The same box is given twice'),
     'crowded_image': (_W, "Images have more boxes than the model's max_per_img, which caps recall"),
     'unreached_box': (_W, 'Boxes get no anchor, so nothing is trained to find them'),
+    'no_anchor_study': (_N, 'Anchor coverage was not measured'),
     'poor_coverage': (_W, 'Many boxes have no anchor at the positive threshold'),
 }
 

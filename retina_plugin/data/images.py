@@ -15,6 +15,7 @@ from retina_plugin.errors import UserError
 
 Size = tuple[int, int]  # Width and height.
 
+_DECODED_TWICE = 25_000_000  # Pixels. A larger compressed TIFF has only its length checked.
 _PILLOW_LIMIT = threading.Lock()
 _AS_STORED = {'color': 'color_ignore_orientation', 'grayscale': 'grayscale_ignore_orientation'}
 
@@ -152,13 +153,24 @@ def _check_whole(image: Image.Image, file: BinaryIO) -> None:
         image.verify()
     elif image.format == 'TIFF':
         tags = image.tag_v2  # type: ignore[attr-defined]
+        if max(tags.get(ExifTags.Base.BitsPerSample, (1,))) > 16:
+            raise DamagedImage(f'{file.name} has over 16 bits a sample. Save it with 8 or 16.')
         starts = tags.get(ExifTags.Base.StripOffsets) or tags[ExifTags.Base.TileOffsets]
         lengths = tags.get(ExifTags.Base.StripByteCounts) or tags[ExifTags.Base.TileByteCounts]
         if max(map(sum, zip(starts, lengths))) > file.seek(0, io.SEEK_END):
             raise EOFError('it ends before its last strip')
+        if image.info.get('compression') != 'raw' and image.width * image.height <= _DECODED_TWICE:
+            image.load()  # OpenCV decodes garbled strips as black.
     elif image.format in ('JPEG', 'MPO'):
         file.seek(-2, io.SEEK_END)
         if file.read() != b'\xff\xd9':  # Cut short, or a phone has appended something.
+            file.seek(0)
+            content = file.read()
+            # A download that stopped early can leave zeros, which decode without an error.
+            if content.endswith(bytes(16)) and content.rfind(b'\xff\xd9') < content.rfind(
+                b'\xff\xda'
+            ):
+                raise EOFError('its pixels give way to zeros')
             image.load()
     else:
         image.load()

@@ -88,7 +88,9 @@ class DataSet:
 
 def _is_named_for_scoring(path: Path) -> bool:
     folder, stem = (path.name, '') if path.is_dir() else (path.parent.name, path.stem)
-    return split_named(folder if len(words(folder)) == 1 else '', stem) in ('val', 'test')
+    # People keep all their work in a folder called dev.
+    folder = folder if len(words(folder)) == 1 and words(folder) != ['dev'] else ''
+    return split_named(folder, stem) in ('val', 'test')
 
 
 def _hold_out(split: Split) -> np.ndarray:

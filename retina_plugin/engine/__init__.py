@@ -7,6 +7,7 @@ from retina_plugin.engine.divergence import DivergenceHook
 from retina_plugin.engine.interrupt import InterruptHook
 from retina_plugin.engine.loops import ResumableEpochLoop, ResumableIterLoop
 from retina_plugin.engine.optim import GuardedAmpOptimWrapper, GuardedOptimWrapper
+from retina_plugin.engine.param_groups import MergedGroupsConstructor
 from retina_plugin.engine.runner import RetinaRunner
 from retina_plugin.engine.val_loss import ValLossHook
 
@@ -17,6 +18,7 @@ __all__ = [
     'GuardedAmpOptimWrapper',
     'GuardedOptimWrapper',
     'InterruptHook',
+    'MergedGroupsConstructor',
     'ResumableEpochLoop',
     'ResumableIterLoop',
     'RetinaRunner',

@@ -106,8 +106,13 @@ class SafeCheckpointHook(CheckpointHook):
         else:  # A stock runner resumed, and doesn't say from which file.
             in_the_way = []
         if moved := layout.set_aside(in_the_way, folder.folder):
-            hint = '' if runner.iter else ' To carry on from a run, add --resume.'
+            hint = '' if runner.iter else f' To carry on with it: --resume --work-dir {moved}'
             runner.logger.warning(f'Moved files of an earlier run to {moved}.{hint}')
+        elif runner.cfg.get('resume') and (earlier := sorted(folder.folder.glob('earlier_*'))):
+            runner.logger.warning(
+                f'This folder also holds an earlier run. To carry on with that one: --resume '
+                f'--work-dir {earlier[-1]}'
+            )
 
     def after_train(self, runner: Runner) -> None:
         super().after_train(runner)

@@ -34,6 +34,15 @@ def require_launcher(launcher: str) -> None:
             )
 
 
+def require_own_gpu(launcher: str) -> None:
+    """Raise a UserError if this machine runs more ranks than it has GPUs."""
+    local_rank = int(os.environ.get(_VARIABLES[launcher][2], 0))
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise UserError(
+            f'Rank {local_rank} of this machine has no GPU: start at most {count} here.'
+        )
+
+
 def join_on_cpu(launcher: str, dist_cfg: Mapping[str, Any]) -> None:
     """Start a gloo process group from the launcher's environment."""
     for ours, theirs in zip(_VARIABLES['pytorch'], _VARIABLES[launcher]):

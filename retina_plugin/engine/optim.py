@@ -15,6 +15,9 @@ from torch.optim import SGD, Optimizer
 
 from retina_plugin.errors import UserError
 
+# The scaler halves at each overflow, so by now no scale is going to help.
+MAX_OVERFLOWS = 50
+
 
 def on_any_rank(flag: Tensor) -> Tensor:
     """Whether a scalar flag is set on any rank, as 0.0 or 1.0, without leaving the device."""
@@ -84,6 +87,11 @@ class GuardedOptimWrapper(OptimWrapper):
         for saved, group in zip(state_dict['param_groups'], self.optimizer.param_groups):
             saved.update({key: group[key] for key in ('fused', 'foreach') if key in group})
         super().load_state_dict(state_dict)
+        # A fused step walks raw memory, so state saved in another layout must take the weights'.
+        for param, state in self.optimizer.state.items():
+            for key, value in state.items():
+                if torch.is_tensor(value) and value.dim() > 1 and value.shape == param.shape:
+                    state[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
 
 
 def _cpu_has_bfloat16() -> bool:
@@ -124,6 +132,7 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
             )
         settings = {'enabled': name == 'float16', **({} if settings == 'dynamic' else settings)}
         self.loss_scaler = torch.amp.GradScaler(self.device_type, **settings)
+        self._overflows = torch.zeros_like(self.halted)  # In a row.
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
@@ -138,6 +147,9 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
             return super().step(**kwargs)
         # Here a non-finite gradient is only an overflow, and the scaler skips that step. To have
         # it skip once halted as well, give it one.
+        overflowed = ~nn.utils.get_total_norm(self._grads(), torch.inf).isfinite()
+        self._overflows = (self._overflows + 1) * overflowed
+        self.halted = self.halted.maximum((self._overflows >= MAX_OVERFLOWS).float())
         self._grads()[0].add_(torch.where(self.halted > 0, torch.inf, 0.0))
         if self.clip_grad_kwargs:
             self.loss_scaler.unscale_(self.optimizer)

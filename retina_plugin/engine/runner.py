@@ -20,7 +20,7 @@ from retina_plugin.engine.checkpoint_hook import SafeCheckpointHook
 from retina_plugin.engine.console import QuickConfig, shorten_console
 from retina_plugin.engine.interrupt import InterruptHook
 from retina_plugin.engine.lookup import bare_model, hooks_of
-from retina_plugin.engine.model_file import require_known_version
+from retina_plugin.engine.model_file import require_known_version, trained_image_size
 from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.engine.weights import classes_in, fit_weights, weights_in
 from retina_plugin.errors import UserError
@@ -57,6 +57,8 @@ class RetinaRunner(Runner):
             launch.require_launcher(self.launcher)
             if get_device() == 'cpu':
                 launch.join_on_cpu(self.launcher, env_cfg.get('dist_cfg', {}))
+            elif get_device() == 'cuda':
+                launch.require_own_gpu(self.launcher)
         super().setup_env(env_cfg)
         # These are kept by name for the life of the process, so a second run would get the first's.
         for kind in (DefaultScope, MessageHub, MMLogger):
@@ -121,6 +123,10 @@ class RetinaRunner(Runner):
             raise found[0]
         if found[0] is not None:
             self.resumed_from, self._opened = found[0]
+            if (size := trained_image_size(found[0][1])) and 'image_size_flag' not in self.cfg:
+                raise UserError(
+                    f'{self.resumed_from} was trained with --image-size {size}. Add it.'
+                )
             if (seed := found[0][1]['meta'].get('seed')) is not None:
                 self._randomness_cfg = {**self._randomness_cfg, 'seed': seed}
                 self.set_randomness(**self._randomness_cfg)
@@ -178,6 +184,18 @@ class RetinaRunner(Runner):
         else:
             message += ', as written (--auto-scale-lr fits it to the batch).'
         self.logger.info(message)
+        base = (auto_scale_lr or {}).get('base_batch_size')
+        if (
+            base
+            and 'max_iters' in self.cfg.train_cfg
+            and (seen := per_rank * self.world_size) != base
+        ):
+            images = len(self.train_dataloader.dataset)
+            self.logger.warning(
+                f'The config counts {self.max_iters} steps of {base} images, but a step here has '
+                f'{seen}. To train on as many images, add '
+                f'--epochs {max(1, round(self.max_iters * base / images))}'
+            )
         if self.plan is not None:
             self.plan.update(batch=batch, rates=[g['lr'] for g in optim_wrapper.param_groups])
 

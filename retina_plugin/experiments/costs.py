@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from retina_plugin.engine.lookup import class_counts, dicts_in, type_name
 from retina_plugin.engine.model_file import model_from_checkpoint
+from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.experiments.memory import peak_bytes
 from retina_plugin.experiments.synthetic import synthetic_batch
 
@@ -43,6 +44,8 @@ def input_size(cfg: Config) -> tuple[int, int]:
 
 def measure(cfg: Config, checkpoint: str | None, repeats: int) -> Costs:
     """Time the config's model on the device that is there, with its optimiser and precision."""
+    cfg = copy.deepcopy(cfg)
+    add_safeguards(cfg)  # As `retina train` would.
     device, size, batch = get_device(), input_size(cfg), cfg.train_dataloader.batch_size
     with DefaultScope.overwrite_default_scope('mmdet'):
         if checkpoint:

@@ -65,7 +65,8 @@ def train(variant: Variant, seed: int, work_dir: Path) -> Run:
 def score(variant: Variant, checkpoint: str, work_dir: Path) -> Run:
     """Score a checkpoint on the variant's test data."""
     folder = folder_for(variant, work_dir) / 'test'
-    _retina('test', variant.cfg, folder, checkpoint)
+    size = variant.cfg.get('image_size_flag')  # Or the checkpoint's own would win.
+    _retina('test', variant.cfg, folder, checkpoint, *(['--image-size', str(size)] if size else []))
     return Run(0, *_ap(folder), None)
 
 

@@ -96,9 +96,8 @@ def check_data(data: DataSet, cfg: Config, config_name: str, sample: int) -> Che
         sample: At most this many training images, picked by seed, are matched to anchors.
 
     Raises:
-        UserError: `cfg` has no anchors, or an image is past the limit on pixels.
+        UserError: An image is past the limit on pixels.
     """
-    matcher = Matcher(cfg)
     data.open_images(list(data.given))
     findings = examine(data, ['train', 'val'])
     max_per_img = (cfg.model.get('test_cfg') or {}).get('max_per_img', 0)
@@ -107,8 +106,12 @@ def check_data(data: DataSet, cfg: Config, config_name: str, sample: int) -> Che
         if max_per_img > 0:
             audit.note_crowded_images(split, name, max_per_img, findings)
     audit.note_copied_images(data, findings)
-    study = _study(data, cfg, matcher, sample)
-    if study:
+    try:
+        matcher = Matcher(cfg)
+    except UserError as error:  # Such a model can still be trained.
+        findings.add('no_anchor_study', None, str(error))
+        return Checkup(data, config_name, findings, None)
+    if study := _study(data, cfg, matcher, sample):
         _note_coverage(study, data.classes, findings)
     return Checkup(data, config_name, findings, study)
 

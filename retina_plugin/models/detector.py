@@ -11,6 +11,8 @@ from mmdet.registry import MODELS
 from mmdet.structures import SampleList
 from torch import Tensor
 
+from retina_plugin.ops.focal_sum import has_kernel
+
 
 def _convolutions(detector: Any, images: Tensor) -> Any:
     return detector.bbox_head(detector.extract_feat(images))
@@ -18,7 +20,9 @@ def _convolutions(detector: Any, images: Tensor) -> Any:
 
 @cache
 def _compiled(backend: Any) -> Callable[[Any, Tensor], Any]:
-    return torch.compile(_convolutions, backend=backend)
+    # Without this, Inductor specialises each conv's backward pass on height x width.
+    options = {'force_layout_optimization': True} if backend == 'inductor' else None
+    return torch.compile(_convolutions, backend=backend, options=options)
 
 
 @MODELS.register_module()
@@ -30,7 +34,7 @@ class FastRetinaNet(RetinaNet):
 
     Args:
         channels_last: Keep weights and feature maps in the layout that tensor cores want.
-        compile_convs: Compile the training pass. None does so on a GPU only.
+        compile_convs: Compile the training pass. None does so where Triton can run.
         backend: `torch.compile`'s backend.
     """
 
@@ -55,7 +59,8 @@ class FastRetinaNet(RetinaNet):
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Any]:
         """The head's losses."""
-        wanted = batch_inputs.is_cuda if self.compile_convs is None else self.compile_convs
+        wanted = self.compile_convs
+        wanted = has_kernel(batch_inputs.device) if wanted is None else wanted
         if not (wanted and self.training):
             return super().loss(batch_inputs, batch_data_samples)
         torch._dynamo.maybe_mark_dynamic(batch_inputs, [0, 2, 3])

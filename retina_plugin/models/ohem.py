@@ -17,7 +17,7 @@ from retina_plugin.ops.matching import AnchorState
 
 @TASK_UTILS.register_module()
 class OHEMAnchorMiner:
-    """Trains on each image's hardest anchors only. Set it as `model.train_cfg.miner`.
+    """Trains on each image's hardest anchors only. `PriorRetinaHead` reads `train_cfg.miner`.
 
     Anchors are ranked by class loss, thinned by NMS on their predicted boxes, and all but the
     first `batch_size` are ignored. The losses keep their normaliser, the number of object anchors

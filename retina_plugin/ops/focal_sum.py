@@ -1,6 +1,7 @@
 """The summed focal loss from labels, on logits in whatever layout they have."""
 
 import importlib.util
+import warnings
 from functools import cache
 
 import torch
@@ -12,12 +13,18 @@ from retina_plugin.ops.focal_blocks import blockwise_sum
 
 @cache
 def has_kernel(device: torch.device) -> bool:
-    """Whether the Triton kernel can run on `device`."""
-    return (
-        device.type == 'cuda'
-        and importlib.util.find_spec('triton') is not None
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+    """Whether the Triton kernel can run on `device`, found out by one small launch."""
+    if device.type != 'cuda' or importlib.util.find_spec('triton') is None:
+        return False
+    try:
+        from retina_plugin.ops.focal_triton import kernel_sum
+
+        ones = torch.ones(2, 2, 2, device=device)
+        kernel_sum(ones, ones[0].long(), ones[0], None, 0.0, Focal())
+    except Exception as error:  # No C compiler, no Python headers, or a card that is too old.
+        warnings.warn(f'Triton cannot run here, so plain torch is used: {error}', stacklevel=2)
+        return False
+    return True
 
 
 def reference_sum(

@@ -6,6 +6,9 @@ from helpers.heads import assert_same, features, make_head, outcome, samples, to
 from mmengine.structures import InstanceData
 from torch.overrides import TorchFunctionMode
 
+from retina_plugin.models import detector
+from retina_plugin.ops.focal_sum import has_kernel
+
 
 class NoHostData(TorchFunctionMode):
     """Fails where host values would be copied to the device, which makes a GPU wait."""
@@ -58,3 +61,26 @@ def test_cuda_gives_the_cpus_results_with_no_sync():
         finally:
             torch.cuda.set_sync_debug_mode('default')
     assert_same(({k: v.cpu() for k, v in losses.items()}, [g.cpu() for g in grads]), expected)
+
+
+def test_inductor_compiles_once_for_all_sizes():
+    net = torch.nn.Module()
+    net.extract_feat, net.bbox_head = torch.nn.Conv2d(3, 8, 3, 2, 1), torch.nn.Conv2d(8, 8, 3, 1, 1)
+    net.to(memory_format=torch.channels_last)
+    counters = torch._dynamo.utils.counters['stats']
+    before = counters['unique_graphs']
+    for shape in [(2, 3, 32, 64), (2, 3, 96, 64), (3, 3, 64, 128)]:
+        x = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+        torch._dynamo.maybe_mark_dynamic(x, [0, 2, 3])
+        outputs = detector._compiled('inductor')(net, x), net.bbox_head(net.extract_feat(x))
+        assert_same(
+            *(torch.autograd.grad(out.square().mean(), [*net.parameters()]) for out in outputs)
+        )
+    assert counters['unique_graphs'] - before == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason='the launch would succeed')
+def test_a_failed_launch_falls_back_with_a_warning():
+    pytest.importorskip('triton')
+    with pytest.warns(UserWarning, match='plain torch is used'):
+        assert not has_kernel(torch.device('cuda'))

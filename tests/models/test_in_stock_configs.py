@@ -99,7 +99,7 @@ def test_folding_skips_the_norms_but_never_a_hook(monkeypatch):
     assert calls == ['norm', 'hook']
 
 
-def test_the_fast_config_compiles_once_for_all_sizes():
+def test_the_fast_config_is_one_graph_for_all_sizes():
     graphs = []
 
     def backend(graph, inputs):

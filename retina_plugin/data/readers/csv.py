@@ -24,6 +24,7 @@ DESCRIPTION = 'CSV files of path,x1,y1,x2,y2,class'
 SUFFIXES = ('.csv', '.tsv')
 
 _MAP_WORDS = {'class', 'classes', 'classmap', 'labels', 'labelmap', 'map', 'mapping', 'categories'}
+_TALLY_WORDS = {'count', 'counts', 'stats', 'frequency', 'distribution', 'summary', 'weights'}
 _GROUPED = re.compile(r'-?[1-9]\d{0,2}\.\d{3}')
 
 
@@ -134,7 +135,7 @@ class _File:
         if split not in self.drafts:
             draft = self.drafts[split] = Draft('line')
             draft.declares_classes = bool(self.classes)
-            for name in self.classes:
+            for name in self.classes.values():
                 draft.label(name)
         if (split, fields['path']) not in self.paths:
             self.paths[split, fields['path']] = self._finder(split).find(fields['path'])
@@ -158,7 +159,9 @@ class _File:
         name = tidy_name(text)
         if name in draft.classes or not self.classes:
             return draft.label(name)
-        [label] = match_names([name], self.classes)
+        if (id := _id(name)) is not None and id in self.classes:
+            return draft.label(self.classes[id])
+        [label] = match_names([name], list(self.classes.values()))
         if label < 0:
             raise UserError(f'{where}: the class {name!r} is not in the class map {self.map_file}.')
         return int(label)
@@ -187,35 +190,36 @@ def _holds_boxes(file: Path) -> bool:
     return bool(columns and (columns.header or any(is_image(c) for _, r in rows for c in r)))
 
 
-def _class_map(annotations: Path, root: Path) -> tuple[Path | None, list[str]]:
+def _class_map(annotations: Path, root: Path) -> tuple[Path | None, dict[int, str]]:
     """A file of `name,id` rows beside the annotations or at the top, and its names by id."""
     folders = dict.fromkeys([annotations.parent, *([root] if root.is_dir() else [])])
     for file in (file for folder in folders for file in sorted(folder.iterdir())):
-        named = file.suffix.lower() in SUFFIXES and _MAP_WORDS.intersection(words(file.stem))
+        said = set(words(file.stem))
+        named = file.suffix.lower() in SUFFIXES and said & _MAP_WORDS and not said & _TALLY_WORDS
         other = named and file != annotations and file.is_file() and not _holds_boxes(file)
         if other and (names := _read_class_map(file)):
             return file, names
-    return None, []
+    return None, {}
 
 
-def _read_class_map(file: Path) -> list[str]:
+def _read_class_map(file: Path) -> dict[int, str]:
     """Empty if the file is something else, with no column of whole numbers."""
     rows = [(line, [c for c in cells if c]) for _, (line, cells) in table.read_rows(file, 2)]
     if any(len(cells) > 2 or is_image(cells[0]) for _, cells in rows):
-        return []
+        return {}
     pairs = [(line, cells) for line, cells in rows if len(cells) == 2 and cells[0] != 'Total']
     if pairs and all(_id(cell) is None for cell in pairs[0][1]):
         del pairs[0]  # A header.
     column = next((at for at in (1, 0) if any(_id(row[at]) is not None for _, row in pairs)), None)
     if column is None:
-        return []
+        return {}
     names: dict[int, str] = {}
     for line, cells in pairs:
         name, id = tidy_name(cells[1 - column]), _id(cells[column])
         if id is None or id in names or name in names.values():
             raise UserError(f'{file}, line {line}: expected name,id with a new name and a new id.')
         names[id] = name
-    return [names[id] for id in sorted(names)]
+    return dict(sorted(names.items()))
 
 
 def _id(text: str) -> int | None:

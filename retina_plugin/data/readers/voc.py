@@ -15,7 +15,7 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from retina_plugin.data import limits
 from retina_plugin.data.finder import ImageFinder
-from retina_plugin.data.layout import ALL, Source, first_bytes, is_image, split_named
+from retina_plugin.data.layout import ALL, SEARCH_DEPTH, Source, first_bytes, is_image, split_named
 from retina_plugin.data.progress import progress
 from retina_plugin.data.records import Draft, Kind
 from retina_plugin.data.text import parse_flag, parse_number, read_lines, tidy_name
@@ -67,34 +67,54 @@ def _sort_into_splits(source: Source, files: list[Path]) -> dict[str, list[Path]
     """By the devkit's lists if there are any, and otherwise by folder name."""
     splits: dict[str, list[Path]] = defaultdict(list)
     loose: list[Path] = []
+    governed: dict[tuple[tuple[str, Path], ...], list[Path]] = defaultdict(list)
     for folder, members in _by_folder(files).items():
         is_dir = source.path.is_dir()
-        lists = _split_lists(folder) if is_dir else {}
-        if not lists:
+        if is_dir and (found := _split_lists(folder, source.path)):
+            governed[tuple(found.items())] += members
+        else:
             split = source.split_of(folder) if is_dir else None
             (splits[split] if split else loose).extend(members)
-            continue
-        by_stem, listed = {file.stem: file for file in members}, set()
-        for split, path in lists.items():
+    for lists, members in governed.items():
+        by_ending, listed = _by_ending(members), set()
+        for split, path in lists:
             for number, line in read_lines(path):
-                name = line.replace('\\', '/').rpartition('/')[2]
-                file = by_stem.get(name) or by_stem.get(os.path.splitext(name)[0])
-                if file:
-                    splits[split].append(file)
-                    listed.add(file)
-                else:
-                    where = f'{path}, line {number}: {line}'
+                where, name = f'{path}, line {number}: {line}', line.replace('\\', '/')
+                endings = (e for form in (name, os.path.splitext(name)[0]) for e in _endings(form))
+                fits = next((by_ending[ending] for ending in endings if ending in by_ending), [])
+                if len(fits) > 1:
+                    raise UserError(f'{where} could be {fits[0]} or {fits[1]}. Add its folder.')
+                splits[split] += fits
+                listed.update(fits)
+                if not fits:
                     source.findings.add('missing_annotation', split, where)
         loose += [file for file in members if file not in listed]
+    splits = {split: members for split, members in splits.items() if members}
     if not splits:
         return {source.split or ALL: loose}
     source.findings.add_many('unused_file', None, len(loose), map(str, loose))
     return splits
 
 
-def _split_lists(annotations: Path) -> dict[str, Path]:
+def _endings(path: str) -> list[str]:
+    """`a/b/c`, `b/c` and `c`."""
+    parts = path.split('/')
+    return ['/'.join(parts[first:]) for first in range(len(parts))]
+
+
+def _by_ending(files: list[Path]) -> dict[str, list[Path]]:
+    """Files by each way that a list can name them: `x`, `day1/x` and so on."""
+    found = defaultdict(list)
+    for file in files:
+        for ending in _endings(file.with_suffix('').as_posix())[-SEARCH_DEPTH:]:
+            found[ending].append(file)
+    return found
+
+
+def _split_lists(annotations: Path, root: Path) -> dict[str, Path]:
     """ImageSets/Main/train.txt and its kin. Lists for one class, like cat_train.txt, are not."""
-    for parent in (annotations.parent, annotations):
+    above = [folder for folder in annotations.parents[1:] if folder.is_relative_to(root)]
+    for parent in (annotations.parent, annotations, *above):
         for pattern in ('[Ii]mage[Ss]ets/[Mm]ain/*.txt', '[Ii]mage[Ss]ets/*.txt'):
             paths = {path.stem.lower(): path for path in sorted(parent.glob(pattern))}
             trainval = paths.pop('trainval', None)

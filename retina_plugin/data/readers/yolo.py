@@ -87,6 +87,11 @@ def _images(source: Source, file: Path, settings: dict, split: str, entries: Any
     images = []
     for entry in entries:
         path = _locate(entry, bases)
+        if not path.is_relative_to(file.parent):  # The file may have been copied with its data.
+            copy = _locate(entry, [file.parent], within=file.parent)
+            if path.exists() and copy.exists() and not copy.samefile(path):
+                example = f'{path} is used, as {file} says, not {copy}'
+                source.findings.add('rival_images', split, example)
         if path.is_dir():
             images += [at / name for at, names in walk(path) for name in names if is_image(name)]
         elif path.is_file():
@@ -98,7 +103,7 @@ def _images(source: Source, file: Path, settings: dict, split: str, entries: Any
     return images
 
 
-def _locate(entry: str, bases: list[Path]) -> Path:
+def _locate(entry: str, bases: list[Path], within: Path | None = None) -> Path:
     """Exports keep the paths of where they were made, so leading folders may have to go."""
     parts = Path(os.path.expanduser(entry.replace('\\', '/'))).parts
     # The folder that names the split has to stay, or one split's images could serve as another's.
@@ -106,7 +111,8 @@ def _locate(entry: str, bases: list[Path]) -> Path:
     last = len(parts) - 1 if split_named(*parts[-1:]) or not named else named[-1]
     tails = (parts[first:] for first in range(max(last, 0) + 1))
     paths = [Path(os.path.normpath(base.joinpath(*tail))) for tail in tails for base in bases]
-    return next(filter(os.path.exists, paths), paths[0])
+    allowed = (path for path in paths if not within or path.is_relative_to(within))
+    return next(filter(os.path.exists, allowed), paths[0])
 
 
 def _read_split(
