@@ -34,11 +34,11 @@ val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
 test_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
 tta_pipeline = None  # --tta flips only: stock's scales are for 800 px models.
 
-train_cfg = dict(max_epochs=6)
+train_cfg = dict(max_epochs=8)
 optim_wrapper = dict(optimizer=dict(lr=1e-3), clip_grad=dict(max_norm=10))
 auto_scale_lr = dict(base_batch_size=4)
 param_scheduler = [
     dict(type='LinearLR', start_factor=0.04, by_epoch=False, begin=0, end=100),
-    dict(type='CosineAnnealingLR', by_epoch=True, begin=0, end=6, convert_to_iter_based=True),
+    dict(type='CosineAnnealingLR', by_epoch=True, begin=0, end=8, convert_to_iter_based=True),
 ]
 default_hooks = dict(logger=dict(interval=20))

@@ -85,8 +85,8 @@ def running(cfg: Config, args: argparse.Namespace) -> Iterator[Runner]:
         detail = re.sub(r'^\[.*?\] ', '', str(error)).partition('\n')[0].partition('. ')[0]
         raise UserError(
             f'Lost contact with another rank ({detail}). Its own output says why. Start the job '
-            'again; with --resume, training carries on from its last checkpoint. If rank 0 was only '
-            'busy scoring, raise env_cfg.dist_cfg.timeout.'
+            'again; with --resume, training carries on from its last checkpoint. If rank 0 was '
+            'only busy scoring, raise env_cfg.dist_cfg.timeout.'
         ) from error
     if not joined_before and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -44,8 +44,8 @@ def add_safeguards(cfg: Config) -> None:
         wrapper.setdefault('type', 'OptimWrapper')
         optimizer = wrapper.optimizer
         fusable = type_name(optimizer) in ('SGD', 'Adam', 'AdamW')
-        if get_device() == 'cuda' and fusable and not optimizer.get('foreach'):
-            optimizer.setdefault('fused', True)  # It can skip a bad step with no host sync.
+        if get_device() in ('cuda', 'cpu') and fusable and not optimizer.get('foreach'):
+            optimizer.setdefault('fused', True)  # Faster, and skips a bad step with no host sync.
     for part in (loop, wrapper, checkpoint):
         if part and type_name(part) in _STAND_INS:
             part.type = _STAND_INS[type_name(part)]

@@ -8,6 +8,7 @@ from mmengine import Config
 from retina_plugin.data import DataSet, Severity, Split
 from retina_plugin.data.checks import examine
 from retina_plugin.data.findings import Findings
+from retina_plugin.errors import UserError
 from retina_plugin.inspection import audit
 from retina_plugin.inspection.anchor_fit import AnchorShapes, fit_anchors
 from retina_plugin.inspection.coverage import Coverage, Matcher, Reach

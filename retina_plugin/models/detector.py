@@ -21,7 +21,7 @@ def _convolutions(detector: Any, images: Tensor) -> Any:
 @cache
 def _compiled(backend: Any) -> Callable[[Any, Tensor], Any]:
     # Without this, Inductor specialises each conv's backward pass on height x width.
-    options = {'force_layout_optimization': True} if backend == 'inductor' else None
+    options: Any = {'force_layout_optimization': True} if backend == 'inductor' else None
     return torch.compile(_convolutions, backend=backend, options=options)
 
 

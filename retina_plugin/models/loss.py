@@ -56,9 +56,13 @@ class CutoffFocalLoss(nn.Module):
             raise UserError(f'reduction must be one of {_REDUCTIONS}, not {reduction!r}.')
         _alphas(alpha)
         self.use_sigmoid = True
-        self.gamma, self.alpha, self.cutoff = gamma, alpha, cutoff
-        self.reduction, self.loss_weight = reduction, loss_weight
-        self.activated, self.one_pass = activated, one_pass
+        self.gamma: float = gamma
+        self.alpha = alpha
+        self.cutoff: float = cutoff
+        self.reduction = reduction
+        self.loss_weight = loss_weight
+        self.activated = activated
+        self.one_pass = one_pass
 
     def forward(
         self,
