@@ -2,6 +2,8 @@
 _base_ = './retinanet_r18_fpn_focal.py'
 
 model = dict(
+    type='FastRetinaNet',  # Channels-last.
+    compile_convs=False,  # The run is too short to repay compiling.
     neck=dict(out_channels=64),
     bbox_head=dict(
         in_channels=64,

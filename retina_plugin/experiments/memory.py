@@ -1,6 +1,7 @@
 """Peak tensor memory, counted the same way on a CPU and on a GPU."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,7 @@ def peak_bytes(work: Callable[[], object], device: str) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault('KINETO_LOG_LEVEL', '6')  # Or it prints at every start and stop.
     # A process's resident size would mostly show what malloc has kept from earlier work.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         work()

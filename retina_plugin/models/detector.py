@@ -1,4 +1,4 @@
-"""`FastRetinaNet`: RetinaNet with its convolutions laid out and compiled for a GPU."""
+"""`FastRetinaNet`: RetinaNet with its convolutions laid out channels-last, and compiled."""
 
 from collections.abc import Callable
 from functools import cache
@@ -33,7 +33,7 @@ class FastRetinaNet(RetinaNet):
     `compile=True` takes in matching too, and compiles again for each number of boxes.
 
     Args:
-        channels_last: Keep weights and feature maps in the layout that tensor cores want.
+        channels_last: Keep weights and feature maps in the layout that fast convolutions use.
         compile_convs: Compile the training pass. None does so where Triton can run.
         backend: `torch.compile`'s backend.
     """

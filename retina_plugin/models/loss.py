@@ -57,12 +57,12 @@ class CutoffFocalLoss(nn.Module):
         _alphas(alpha)
         self.use_sigmoid = True
         self.gamma: float = gamma
-        self.alpha = alpha
+        self.alpha: float | Sequence[float] | None = alpha
         self.cutoff: float = cutoff
-        self.reduction = reduction
-        self.loss_weight = loss_weight
-        self.activated = activated
-        self.one_pass = one_pass
+        self.reduction: str = reduction
+        self.loss_weight: float = loss_weight
+        self.activated: bool = activated
+        self.one_pass: bool = one_pass
 
     def forward(
         self,
