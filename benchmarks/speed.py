@@ -1,7 +1,7 @@
 """Time ours beside stock MMDetection and torchvision, on whichever device is there.
 
-Contenders take turns, so that a busy moment hits them alike. The first turn warms up and measures
-peak tensor memory, and is not timed.
+Contenders take turns, so that a busy moment hits them alike. Two untimed turns come first: one
+compiles and builds the optimiser's state, and one measures peak tensor memory.
 """
 
 import argparse
@@ -43,9 +43,9 @@ def all_cases(args):
 
 
 def compare(name, contenders, repeats):
+    for work in contenders.values():
+        work()
     peaks = {who: peak_bytes(work, cases.DEVICE) for who, work in contenders.items()}
-    if cases.DEVICE == 'cuda':  # The first turn also compiled, and built the optimiser's state.
-        peaks = {who: peak_bytes(work, 'cuda') for who, work in contenders.items()}
     times = {who: [] for who in contenders}
     for _ in range(repeats):
         for who, work in contenders.items():

@@ -134,8 +134,7 @@ def step(size, amp, boxes=7, peers=True):
         optimiser = build_optim_wrapper(model.train(), cfg)
         return lambda: model.train_step(copy.deepcopy(batch), optimiser)
 
-    names = list(CONFIGS) if DEVICE == 'cuda' else ['stock', 'ours']
-    contenders = {name: mmdet_step(name) for name in names}
+    contenders = {name: mmdet_step(name) for name in CONFIGS}
     if not peers:
         return contenders
     model = torchvision_detector(size).train()
