@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mmengine import DefaultScope
 from mmengine.device import get_device
+from mmengine.logging import MMLogger
 from rich.console import Console
 from rich.progress import track
 
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    MMLogger.get_current_instance().setLevel('WARNING')
     if args.config:
         model = model_from_checkpoint(load_config(args.config), args.checkpoint)
     else:

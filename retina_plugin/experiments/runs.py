@@ -47,8 +47,11 @@ def train(variant: Variant, seed: int, work_dir: Path) -> Run:
     cfg.merge_from_dict({'randomness.seed': seed})
     settings, result = folder / 'settings.json', folder / 'result.json'
     wanted = json.loads(json.dumps(plain(cfg.to_dict())))
-    if settings.exists() and json.loads(settings.read_bytes()) != wanted:
-        raise UserError(f'{folder} holds a run with other settings. Choose another --work-dir.')
+    if settings.exists() and (keys := _differing(json.loads(settings.read_bytes()), wanted)):
+        raise UserError(
+            f'{folder} holds a run with other settings for {", ".join(keys)}. '
+            'Choose another --work-dir.'
+        )
     if result.exists():
         return Run(**json.loads(result.read_bytes()))
     write_json(settings, wanted)
@@ -68,6 +71,16 @@ def score(variant: Variant, checkpoint: str, work_dir: Path) -> Run:
     size = variant.cfg.get('image_size_flag')  # Or the checkpoint's own would win.
     _retina('test', variant.cfg, folder, checkpoint, *(['--image-size', str(size)] if size else []))
     return Run(0, *_ap(folder), None)
+
+
+def _differing(old: dict, new: dict) -> list[str]:
+    """The top-level settings that differ. A dict of dotted keys is a sweep's own variable."""
+
+    def is_change(value: object) -> bool:
+        return isinstance(value, dict) and any('.' in key for key in value)
+
+    pairs = {key: (old.get(key), new.get(key)) for key in {**old, **new}}
+    return [key for key, (a, b) in pairs.items() if a != b and not (is_change(a) or is_change(b))]
 
 
 def _ap(folder: Path) -> tuple[float | None, float | None]:

@@ -73,7 +73,10 @@ def test_a_sweep_resumes_and_counts_divergence(tiny_config, tmp_path, commands, 
     assert rows(tmp_path)[0]['ap'] == sound['ap']
 
     assert main([*line, '--image-size', '96']) == 1
-    assert 'other settings' in capsys.readouterr().err
+    assert 'other settings for train_pipeline' in capsys.readouterr().err
+    grown = tmp_path / tiny_config.name  # A sweep's file gains a variable for a new row.
+    grown.write_text(f"_base_ = {str(tiny_config)!r}\nnew_row = {{'train_cfg.max_epochs': 2}}\n")
+    assert main([line[0], str(grown), *line[2:]]) == 0 and len(commands) == 3
 
     scoring = f'benchmark {tiny_config} --checkpoints {model} --data demo --no-costs'
     assert main([*scoring.split(), '--work-dir', str(tmp_path)]) == 0
