@@ -42,6 +42,13 @@ def test_networks_have_stocks_size(name, millions):
     )
 
 
+def test_the_last_plus_step_is_the_plus_recipe():
+    measured = list(expand('sweeps/plus_steps', Setup(), None, {}))[-1].cfg
+    shipped = load_config('retinanet_r18_fpn_focal_small_plus')
+    for key in ('model', 'optim_wrapper', 'train_dataloader', 'val_dataloader', 'test_pipeline'):
+        assert measured[key] == shipped[key], key
+
+
 def test_the_readmes_config_inherits_from_ours(tmp_path):
     head = MODELS.build(load_config(readme_config('my_retinanet.py', tmp_path)).model).bbox_head
     assert (head.loss_cls.gamma, head.loss_cls.cutoff, head.label_smoothing) == (1.5, 0.5, 0.02)
