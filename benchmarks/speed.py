@@ -59,6 +59,13 @@ def compare(name, contenders, repeats):
         print(f'| {" | ".join(cells)} |', flush=True)
 
 
+def profile(work):
+    with torch.profiler.profile() as profiler:
+        work()
+    order = 'self_device_time_total' if cases.DEVICE == 'cuda' else 'self_cpu_time_total'
+    print(profiler.key_averages().table(sort_by=order, row_limit=20))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('only', nargs='*', help='case names (default: all)')
@@ -68,6 +75,7 @@ def main():
     parser.add_argument('--image', help='a picture of what it was trained on')
     parser.add_argument('--amp', action='store_true', help='float16 steps for all, on a GPU')
     parser.add_argument('--check', action='store_true', help='check the fast paths on a CPU too')
+    parser.add_argument('--profile', action='store_true', help='list the slowest ops of ours')
     args = parser.parse_args()
     init_default_scope('mmdet')
     MMLogger.get_current_instance().setLevel('ERROR')
@@ -84,7 +92,11 @@ def main():
     print('| case | contender | median ms | range | against stock | extra MB |')
     print('|---|---|---|---|---|---|')
     for name in args.only or known:
-        compare(name, known[name](), args.repeats)
+        contenders = known[name]()
+        compare(name, contenders, args.repeats)
+        if args.profile:
+            profile(contenders['ours'])
+        del contenders
         gc.collect()
 
 
