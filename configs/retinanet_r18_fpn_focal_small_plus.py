@@ -1,4 +1,4 @@
-# The small recipe with the steps that measured better: GIoU, IoU targets, GroupNorm and 512 px.
+# The small recipe with the steps that measured better: GIoU, IoU targets and 512 px.
 _base_ = './retinanet_r18_fpn_focal_small.py'
 
 model = dict(
@@ -6,7 +6,6 @@ model = dict(
         reg_decoded_bbox=True,
         loss_bbox=dict(type='GIoULoss', loss_weight=2.0),
         soft_target='iou',
-        norm_cfg=dict(type='GN', num_groups=16),
     ),
 )
 

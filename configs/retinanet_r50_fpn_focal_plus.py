@@ -1,4 +1,4 @@
-# The main recipe with the small plus recipe's changes to the head: GIoU, IoU targets and GroupNorm.
+# The main recipe with the small plus recipe's changes to the head: GIoU and IoU targets.
 _base_ = './retinanet_r50_fpn_focal.py'
 
 model = dict(
@@ -6,6 +6,5 @@ model = dict(
         reg_decoded_bbox=True,
         loss_bbox=dict(type='GIoULoss', loss_weight=2.0),
         soft_target='iou',
-        norm_cfg=dict(type='GN', num_groups=32),
     ),
 )
