@@ -1,2 +1,81 @@
+# Each figure is either measured with this package, by the entry's Commands, or has a Source that
+# published it. No entry has weights to download.
+Collections:
+  - Name: retina-plugin
+    Metadata:
+      Architecture: [Focal Loss, FPN, ResNet]
+    Paper:
+      Title: Focal Loss for Dense Object Detection
+      URL: https://arxiv.org/abs/1708.02002
+    README: docs/model_zoo.md
+
 Models:
-  - Config: configs/retinanet_r18_fpn_focal_small.py
+  - Name: retinanet_r18_fpn_focal_small
+    In Collection: retina-plugin
+    Config: configs/retinanet_r18_fpn_focal_small.py
+    Metadata:
+      Training Data: BCCD
+      Epochs: 8
+      Commands:
+        - retina train retinanet_r18_fpn_focal_small --data BCCD --work-dir run
+          --cfg-options randomness.seed=0
+        - retina test retinanet_r18_fpn_focal_small run/model.pth --data BCCD --split test
+    Results:
+      - Task: Object Detection
+        Dataset: BCCD
+        Metrics: {box AP: 55.3, box AP50: 91.1}
+
+  - Name: retinanet_r50_fpn_focal
+    In Collection: retina-plugin
+    Config: configs/retinanet_r50_fpn_focal.py
+    Metadata:
+      Training Data: COCO
+      Source: Published by MMDetection for its resnet_strikes_back RetinaNet
+    Results:
+      - Task: Object Detection
+        Dataset: COCO
+        Metrics: {box AP: 39.0}
+
+  - Name: retinanet_r18_fpn_focal
+    In Collection: retina-plugin
+    Config: configs/retinanet_r18_fpn_focal.py
+    Metadata:
+      Training Data: COCO
+      Source: Published by MMDetection, with SGD and other ImageNet weights
+    Results:
+      - Task: Object Detection
+        Dataset: COCO
+        Metrics: {box AP: 31.7}
+
+  - Name: retinanet_r101_fpn_focal
+    In Collection: retina-plugin
+    Config: configs/retinanet_r101_fpn_focal.py
+    Metadata:
+      Training Data: COCO
+      Source: Published by MMDetection, with SGD and other ImageNet weights
+    Results:
+      - Task: Object Detection
+        Dataset: COCO
+        Metrics: {box AP: 38.5}
+
+  - Name: retinanet_r50_fpn_paper
+    In Collection: retina-plugin
+    Config: configs/paper/retinanet_r50_fpn_paper.py
+    Metadata:
+      Training Data: COCO
+      Source: Published by Lin et al., 2017, table 1b
+    Results:
+      - Task: Object Detection
+        Dataset: COCO
+        Metrics: {box AP: 34.0}
+
+  - Name: retinanet_r101_fpn_paper
+    In Collection: retina-plugin
+    Config: configs/paper/retinanet_r101_fpn_paper.py
+    Metadata:
+      Training Data: COCO
+      Source: Published by Lin et al., 2017, table 1e
+    Results:
+      - Task: Object Detection
+        Dataset: COCO
+        Metrics: {box AP: 36.0}

@@ -75,6 +75,8 @@ def test_the_model_index_points_at_configs():
         m for file in index['Import'] for m in yaml.safe_load((ROOT / file).read_text())['Models']
     ]
     assert entries and all((ROOT / entry['Config']).is_file() for entry in entries)
+    for entry in entries:  # Measured or published, and it says which.
+        assert len(entry['Metadata'].keys() & {'Commands', 'Source'}) == 1, entry['Name']
 
 
 def test_the_wheel_lists_every_package():
