@@ -54,6 +54,11 @@ def outcome(model, images=2, size=(128, 160)):
 def test_changing_one_type_keeps_stock_results(name, key, part):
     stock, _ = narrow(name, {f'model.{key}.type': 'FocalLoss'} if 'Loss' in part else None)
     ours, _ = narrow(name, {f'model.{key}.type': part})
+    # At scores of 0.12, objects and background both count. At 0.5, stock's own fp32 gradient in
+    # ATSS is further from its float64 value than the tolerance.
+    for weight_name, weights in [*stock.named_parameters(), *ours.named_parameters()]:
+        if weight_name.endswith('_cls.bias'):
+            torch.nn.init.constant_(weights, -2.0)
     assert_same(outcome(ours.train()), outcome(stock.train()))
 
 
