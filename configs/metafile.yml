@@ -25,6 +25,21 @@ Models:
         Dataset: BCCD
         Metrics: {box AP: 55.3, box AP50: 91.1}
 
+  - Name: retinanet_r18_fpn_focal_small_plus
+    In Collection: retina-plugin
+    Config: configs/retinanet_r18_fpn_focal_small_plus.py
+    Metadata:
+      Training Data: BCCD
+      Epochs: 14
+      Commands:
+        - retina train retinanet_r18_fpn_focal_small_plus --data BCCD --epochs 14 --work-dir run
+          --cfg-options randomness.seed=0 train_cfg.val_interval=2
+        - retina test retinanet_r18_fpn_focal_small_plus run/model.pth --data BCCD --split test
+    Results:
+      - Task: Object Detection
+        Dataset: BCCD
+        Metrics: {box AP: 59.1, box AP50: 91.5}
+
   - Name: retinanet_r50_fpn_focal
     In Collection: retina-plugin
     Config: configs/retinanet_r50_fpn_focal.py
