@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from retina_plugin.data.images import read_image
-from retina_plugin.deploy import Detector, export_onnx
-from retina_plugin.deploy.inputs import find_inputs
+from retina_plugin.export import export_onnx
+from retina_plugin.predict import Detector
+from retina_plugin.predict.inputs import find_inputs
 
 WARM_UP = 3
 

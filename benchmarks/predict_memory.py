@@ -19,12 +19,12 @@ import psutil
 from mmengine import DefaultScope
 from mmengine.registry import MODELS
 
-from retina_plugin.catalog import load_config
 from retina_plugin.cli.main import main as retina
-from retina_plugin.deploy import Detector
-from retina_plugin.deploy.torch_network import TorchNetwork
-from retina_plugin.engine.flags import apply_image_size
-from retina_plugin.engine.model_file import ModelFile, portable_config, save_model
+from retina_plugin.config.catalog import load_config
+from retina_plugin.config.flags import apply_image_size
+from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
+from retina_plugin.predict import Detector
+from retina_plugin.predict.torch_network import TorchNetwork
 
 MIB = 1 << 20
 TINY = {

@@ -11,11 +11,11 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-from retina_plugin.catalog import load_config
 from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.config.catalog import load_config
 from retina_plugin.data.images import read_image
-from retina_plugin.engine.model_file import load_model
 from retina_plugin.experiments.synthetic import synthetic_batch
+from retina_plugin.modelfile.file import load_model
 
 from mmdet.registry import MODELS, TASK_UTILS  # isort: skip
 

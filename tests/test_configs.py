@@ -9,7 +9,7 @@ import yaml
 from mmdet.registry import MODELS
 
 from retina_plugin import models
-from retina_plugin.catalog import config_path, load_config, shipped_configs
+from retina_plugin.config.catalog import config_path, load_config, shipped_configs
 from retina_plugin.errors import UserError
 from retina_plugin.experiments.variants import Setup, expand
 

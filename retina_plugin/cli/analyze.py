@@ -9,11 +9,11 @@ from mmengine.logging import MMLogger
 from rich.console import Console
 from rich.progress import track
 
-from retina_plugin.catalog import load_config
 from retina_plugin.cli.options import add_data_options, data_options, positive_int
-from retina_plugin.engine.model_file import load_model, model_from_checkpoint
+from retina_plugin.config.catalog import load_config
 from retina_plugin.experiments import figures, margins
 from retina_plugin.files import write_json
+from retina_plugin.modelfile.file import load_model, model_from_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

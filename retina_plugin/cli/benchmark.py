@@ -12,10 +12,10 @@ from mmengine.logging import MMLogger
 
 from retina_plugin.cli.options import add_data_options, data_options, positive_int
 from retina_plugin.compat.safe_load import load_checkpoint
-from retina_plugin.engine.model_file import trained_image_size
 from retina_plugin.errors import UserError
 from retina_plugin.experiments import costs, runs, table, variants
 from retina_plugin.files import atomic_write, write_json
+from retina_plugin.modelfile.file import trained_image_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

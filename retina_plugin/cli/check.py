@@ -8,11 +8,11 @@ from pathlib import Path
 
 from rich.cells import cell_len
 
-from retina_plugin.catalog import load_config
 from retina_plugin.cli.options import add_data_options, positive_int
+from retina_plugin.config.catalog import load_config
+from retina_plugin.config.flags import apply_image_size
 from retina_plugin.data import Finding, load_data
 from retina_plugin.data.findings import printable
-from retina_plugin.engine.flags import apply_image_size
 from retina_plugin.errors import UserError
 from retina_plugin.inspection import Checkup, check_data
 from retina_plugin.inspection.report import write_report

@@ -3,7 +3,7 @@
 import argparse
 
 from retina_plugin.cli.options import positive_int
-from retina_plugin.deploy.onnx_export import export_onnx
+from retina_plugin.export.writing import export_onnx
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

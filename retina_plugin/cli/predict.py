@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 from retina_plugin.cli.options import positive_int
 from retina_plugin.data.demo import DEMOS, demo_folder
-from retina_plugin.deploy import batch_job
-from retina_plugin.deploy.detector import Detector, Threshold
-from retina_plugin.deploy.drawing import Painter
-from retina_plugin.deploy.inputs import find_inputs
+from retina_plugin.predict import batch_job
+from retina_plugin.predict.detector import Detector, Threshold
+from retina_plugin.predict.drawing import Painter
+from retina_plugin.predict.inputs import find_inputs
 
 SOME_SKIPPED = 3  # The exit status when the outputs lack an image that could not be read.
 

@@ -13,9 +13,10 @@ from mmdet.utils import setup_cache_size_limit_of_dynamo
 from mmengine import Config, DictAction
 from mmengine.runner import Runner
 
-from retina_plugin.catalog import load_config
 from retina_plugin.cli.options import add_data_options, data_options, positive_int
-from retina_plugin.engine import flags, launch
+from retina_plugin.config import flags
+from retina_plugin.config.catalog import load_config
+from retina_plugin.engine import launch
 from retina_plugin.errors import UserError
 
 

@@ -11,14 +11,15 @@ from mmengine import Config
 from retina_plugin.cli import run_options
 from retina_plugin.cli.options import data_options
 from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.config import flags
+from retina_plugin.config.lookup import dicts_in, inner_datasets, type_name
 from retina_plugin.data import load_data
-from retina_plugin.engine import data_checks, flags
-from retina_plugin.engine.best_model import flat_metrics, headline
-from retina_plugin.engine.lookup import dicts_in, inner_datasets, type_name
-from retina_plugin.engine.model_file import trained_image_size
-from retina_plugin.engine.weights import classes_in
+from retina_plugin.engine import data_checks
+from retina_plugin.engine.hooks.best_model import flat_metrics, headline
 from retina_plugin.errors import UserError
 from retina_plugin.files import write_json
+from retina_plugin.modelfile.file import trained_image_size
+from retina_plugin.modelfile.weights import classes_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score_onnx(cfg: Config, args: argparse.Namespace) -> dict[str, Any]:
-    from retina_plugin import deploy
+    from retina_plugin.predict import score_onnx
 
     for name in ('out', 'show', 'show_dir', 'tta', 'image_size', 'batch_size'):
         if vars(args)[name]:
@@ -64,7 +65,7 @@ def _score_onnx(cfg: Config, args: argparse.Namespace) -> dict[str, Any]:
     run_options.apply_overrides(cfg, args)
     data_checks.require_data(cfg, ('test',))
     data_checks.preflight(cfg, ('test',))
-    return deploy.score_onnx(args.checkpoint, cfg.test_dataloader.dataset.to_dict(), cfg.work_dir)
+    return score_onnx(args.checkpoint, cfg.test_dataloader.dataset.to_dict(), cfg.work_dir)
 
 
 def _score_checkpoint(cfg: Config, args: argparse.Namespace) -> dict[str, Any] | None:

@@ -7,10 +7,12 @@ from mmengine import Config
 
 from retina_plugin.cli import run_options
 from retina_plugin.cli.options import positive_int
-from retina_plugin.engine import data_checks, flags
-from retina_plugin.engine.best_model import BestModelHook, headline
-from retina_plugin.engine.interrupt import Interrupted
-from retina_plugin.engine.lookup import hooks_of, type_name
+from retina_plugin.config import flags
+from retina_plugin.config.lookup import type_name
+from retina_plugin.engine import data_checks
+from retina_plugin.engine.hooks.best_model import BestModelHook, headline
+from retina_plugin.engine.hooks.interrupt import Interrupted
+from retina_plugin.engine.parts import hooks_of
 from retina_plugin.errors import UserError
 
 

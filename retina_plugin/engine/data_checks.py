@@ -8,7 +8,7 @@ from mmdet.registry import DATASETS
 from mmengine import Config
 
 from retina_plugin import data as datasets
-from retina_plugin.engine.lookup import class_counts, inner_datasets, type_name
+from retina_plugin.config.lookup import class_counts, inner_datasets, type_name
 from retina_plugin.errors import UserError
 
 

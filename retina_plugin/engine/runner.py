@@ -15,15 +15,18 @@ from torch import nn
 
 from retina_plugin.compat.hub_weights import OTHER_WEIGHTS
 from retina_plugin.compat.safe_load import load_checkpoint
-from retina_plugin.engine import data_checks, launch, resume, schedule, stored_config
-from retina_plugin.engine.checkpoint_hook import SafeCheckpointHook
+from retina_plugin.config import schedule
+from retina_plugin.engine import data_checks, launch
+from retina_plugin.engine.checkpoints import resume
+from retina_plugin.engine.checkpoints.hook import SafeCheckpointHook
 from retina_plugin.engine.console import QuickConfig, shorten_console
-from retina_plugin.engine.interrupt import InterruptHook
-from retina_plugin.engine.lookup import bare_model, hooks_of
-from retina_plugin.engine.model_file import require_known_version, trained_image_size
+from retina_plugin.engine.hooks.interrupt import InterruptHook
+from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.engine.safeguards import add_safeguards
-from retina_plugin.engine.weights import classes_in, fit_weights, weights_in
 from retina_plugin.errors import UserError
+from retina_plugin.modelfile import stored_config
+from retina_plugin.modelfile.file import require_known_version, trained_image_size
+from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 
 
 # In MMEngine's own registry, because that is where stock tools/train.py looks.

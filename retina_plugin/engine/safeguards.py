@@ -3,7 +3,7 @@
 from mmengine import Config
 from mmengine.device import get_device
 
-from retina_plugin.engine.lookup import type_name
+from retina_plugin.config.lookup import type_name
 
 _STAND_INS = {
     'EpochBasedTrainLoop': 'ResumableEpochLoop',

@@ -15,11 +15,11 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.optim import build_optim_wrapper
 from torch.utils.flop_counter import FlopCounterMode
 
-from retina_plugin.engine.lookup import class_counts, dicts_in, type_name
-from retina_plugin.engine.model_file import model_from_checkpoint
+from retina_plugin.config.lookup import class_counts, dicts_in, type_name
 from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.experiments.memory import peak_bytes
 from retina_plugin.experiments.synthetic import synthetic_batch
+from retina_plugin.modelfile.file import model_from_checkpoint
 
 
 @dataclass(frozen=True)

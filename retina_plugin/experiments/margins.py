@@ -15,9 +15,9 @@ from mmdet.registry import DATASETS
 from mmengine.dataset import pseudo_collate
 from torch import Tensor, nn
 
-from retina_plugin.engine.lookup import type_name
-from retina_plugin.engine.model_file import ModelFile
+from retina_plugin.config.lookup import type_name
 from retina_plugin.errors import UserError
+from retina_plugin.modelfile.file import ModelFile
 from retina_plugin.models.level_losses import as_rows
 from retina_plugin.models.prior import DEFAULT_PRIOR, prior_bias
 from retina_plugin.models.targets import Targets, build_targets

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from mmengine import Config
 
-from retina_plugin.engine.stored_config import plain
 from retina_plugin.errors import UserError
 from retina_plugin.experiments.variants import Variant
 from retina_plugin.files import atomic_write, write_json
+from retina_plugin.modelfile.stored_config import plain
 
 _DIVERGED = 'error: Training diverged'
 

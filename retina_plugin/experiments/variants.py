@@ -9,8 +9,8 @@ from typing import Any
 
 from mmengine import Config
 
-from retina_plugin.catalog import load_config
-from retina_plugin.engine import flags
+from retina_plugin.config import flags
+from retina_plugin.config.catalog import load_config
 from retina_plugin.errors import UserError
 
 Sweep = Mapping[str, Mapping[str, Any]]  # Row name -> dotted config key -> value.

@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 from retina_plugin import Detector
 from retina_plugin.cli.main import main
 from retina_plugin.data import RetinaDataset, load_data
-from retina_plugin.deploy import batch_job
+from retina_plugin.predict import batch_job
 
 CLASSES = ['=1+1', 'red, "ripe"', 'πουλί [/b]']
 

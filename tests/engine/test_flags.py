@@ -5,9 +5,9 @@ import torch
 from mmdet.registry import PARAM_SCHEDULERS
 from mmengine import Config
 
-from retina_plugin.catalog import load_config
 from retina_plugin.cli import train
-from retina_plugin.engine import flags, schedule
+from retina_plugin.config import flags, schedule
+from retina_plugin.config.catalog import load_config
 from retina_plugin.engine.console import QuickConfig
 
 ONE_X = 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'

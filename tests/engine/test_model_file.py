@@ -6,10 +6,10 @@ import torch
 from helpers.engine import CLASSES, Mishap, read, write_coco
 from mmdet.apis import init_detector
 
-from retina_plugin.catalog import load_config
-from retina_plugin.engine.model_file import load_model, model_from_checkpoint
-from retina_plugin.engine.weights import fit_weights, match_names
+from retina_plugin.config.catalog import load_config
 from retina_plugin.errors import UserError
+from retina_plugin.modelfile.file import load_model, model_from_checkpoint
+from retina_plugin.modelfile.weights import fit_weights, match_names
 
 LAYER = 'bbox_head.retina_cls'
 

@@ -1,7 +1,7 @@
 import logging
 
 from retina_plugin.engine.console import shorten_console
-from retina_plugin.engine.curves import Chart
+from retina_plugin.engine.hooks.curves import Chart
 
 
 def test_the_chart_grows_with_the_run():

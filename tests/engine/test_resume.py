@@ -20,7 +20,7 @@ from helpers.engine import (
 )
 
 from retina_plugin.cli.main import main
-from retina_plugin.engine.checkpoint_folder import CheckpointFolder, claim
+from retina_plugin.engine.checkpoints.folder import CheckpointFolder, claim
 
 BY_STEP = (
     'train_cfg._delete_=True',

@@ -13,7 +13,7 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 from PIL import Image
 
-from retina_plugin.engine.lookup import bare_model
+from retina_plugin.engine.parts import bare_model
 
 
 def metrics(work):

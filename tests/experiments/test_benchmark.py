@@ -5,8 +5,8 @@ import torch
 from mmdet.registry import MODELS
 from mmengine.analysis import FlopAnalyzer
 
-from retina_plugin.catalog import load_config
 from retina_plugin.cli.main import main
+from retina_plugin.config.catalog import load_config
 from retina_plugin.experiments import runs, table
 from retina_plugin.experiments.memory import peak_bytes
 from retina_plugin.experiments.variants import Setup, expand, read_sweep

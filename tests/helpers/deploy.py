@@ -8,8 +8,8 @@ from mmdet.registry import MODELS
 from mmengine import ConfigDict, DefaultScope
 from PIL import Image
 
-from retina_plugin.catalog import load_config
-from retina_plugin.engine.model_file import ModelFile, portable_config, save_model
+from retina_plugin.config.catalog import load_config
+from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
 
 CLASSES = ['cat', 'dog', 'πουλί']
 

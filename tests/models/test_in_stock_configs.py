@@ -8,7 +8,7 @@ from helpers.heads import assert_same
 from mmdet.registry import MODELS
 from mmengine.optim import build_optim_wrapper
 
-from retina_plugin.catalog import load_config
+from retina_plugin.config.catalog import load_config
 from retina_plugin.experiments.synthetic import synthetic_batch
 
 RETINANET = 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'

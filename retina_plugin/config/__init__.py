@@ -1,0 +1,1 @@
+"""Finding configs, and changing them to suit the options and the data."""

@@ -1,0 +1,189 @@
+"""Turning command-line flags into changes to a config."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from mmengine import Config, ConfigDict
+
+from retina_plugin import data as datasets
+from retina_plugin.config import schedule
+from retina_plugin.config.lookup import dicts_in, inner_datasets, set_class_count, type_name
+from retina_plugin.errors import UserError
+
+_SIZE_KEYS = ('scale', 'scales', 'img_scale', 'size', 'crop_size')
+
+
+def apply_data(
+    cfg: Config,
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    images: str | None = None,
+    val_data: str | None = None,
+    split: str | None = None,
+) -> str:
+    """Point the loaders at a data set, and set classes, `num_classes` and evaluators from it.
+
+    Returns:
+        The split that the test loader reads: `split`, else test if there is one, else val.
+
+    Raises:
+        UserError: The data can't be read, or has no such split.
+    """
+    source = dict(format=format, images=images, val_data=val_data)
+    data = datasets.load_data(os.fspath(path), **source)
+    if split is None:
+        split = next(name for name in ('test', 'val', *data.splits) if name in data.splits)
+    elif split not in data.splits:
+        raise UserError(f'{path} has no split {split!r}. Its splits are {", ".join(data.splits)}.')
+
+    for stage, name in (('train', 'train'), ('val', 'val'), ('test', split)):
+        loader = cfg.get(f'{stage}_dataloader')
+        if loader is None:
+            continue
+        # Configs often share one dict between val and test.
+        cfg[f'{stage}_dataloader'] = _unshared(loader)
+        loader = cfg[f'{stage}_dataloader']
+        dataset = ConfigDict(
+            type='RetinaDataset',
+            data_root=os.fspath(path),
+            split=name,
+            **{key: value for key, value in source.items() if value is not None},
+            metainfo=dict(classes=list(data.classes)),
+            pipeline=inner_datasets(loader['dataset'])[0]['pipeline'],
+            test_mode=stage != 'train',
+        )
+        while 'dataset' in loader['dataset']:
+            loader = loader['dataset']
+        loader['dataset'] = dataset
+        if stage != 'train' and type_name(_single(cfg[f'{stage}_evaluator'])) != 'RetinaMetric':
+            cfg[f'{stage}_evaluator'] = dict(type='RetinaMetric')
+        elif stage != 'train':
+            cfg[f'{stage}_evaluator'].pop('ann_file', None)
+    set_class_count(cfg.model, len(data.classes))
+    cfg.setdefault('fit_warmup', True)
+    return split
+
+
+def _single(evaluator: Any) -> Any:
+    return evaluator if isinstance(evaluator, dict) else {}
+
+
+def apply_classes(cfg: Config, classes: Sequence[str]) -> None:
+    """Have the model and the test data use these classes, in this order."""
+    set_class_count(cfg.model, len(classes))
+    for dataset in inner_datasets(cfg.test_dataloader.dataset):
+        dataset['metainfo'] = dict(classes=list(classes))
+
+
+def longer_side(cfg: Config) -> int | None:
+    """The longer side that the test pipeline resizes images to, if it resizes them."""
+    for name in ('test_dataloader', 'val_dataloader', 'train_dataloader'):
+        for step in dicts_in(cfg.get(name)):
+            if 'Resize' in type_name(step) and (scale := step.get('scale') or step.get('scales')):
+                return _largest(scale)
+    return None
+
+
+def _largest(size: Any) -> int:
+    return max(map(_largest, size)) if isinstance(size, list | tuple) else size
+
+
+def apply_image_size(cfg: Config, n: int) -> None:
+    """Scale every size in the pipelines alike, so that test images' longer side is `n` pixels.
+
+    Raises:
+        UserError: No pipeline resizes to a fixed size.
+    """
+    written = longer_side(cfg)
+    if written is None:
+        raise UserError('--image-size needs a Resize step with a `scale` in the pipelines.')
+
+    def scaled(size: Any) -> Any:
+        if isinstance(size, list | tuple):
+            return type(size)(map(scaled, size))
+        # A float is a share of the image, as in a relative crop.
+        return max(1, round(size * n / written)) if isinstance(size, int) else size
+
+    for name in list(cfg.keys()):
+        if (
+            name.endswith(('_dataloader', '_pipeline', '_pipeline_stage2'))
+            or name == 'custom_hooks'
+        ):
+            cfg[name] = _unshared(cfg[name])
+            for step in dicts_in(cfg[name]):
+                if not step.get('crop_type', '').startswith('relative'):
+                    step.update({key: scaled(step[key]) for key in _SIZE_KEYS if key in step})
+    cfg.image_size_flag = n  # Checkpoints carry it, so that `retina test` uses the same size.
+
+
+def _unshared(node: Any) -> Any:
+    """A copy in which no dict appears twice, so that none is scaled twice."""
+    if isinstance(node, dict):
+        return ConfigDict({key: _unshared(value) for key, value in node.items()})
+    return type(node)(map(_unshared, node)) if isinstance(node, list | tuple) else node
+
+
+def apply_epochs(cfg: Config, epochs: int) -> None:
+    """Train for `epochs`, with each event of the schedule at the same share of the run."""
+    loop = cfg.train_cfg
+    in_steps = 'max_iters' in loop
+    written = loop.max_iters if in_steps else loop.max_epochs
+    if cfg.get('param_scheduler'):
+        cfg.param_scheduler = schedule.stretch(
+            cfg.param_scheduler, written, epochs, in_steps=in_steps
+        )
+    cfg.setdefault('fit_warmup', True)
+    if not in_steps:
+        loop.max_epochs = epochs
+        return
+    cfg.train_cfg = dict(type='EpochBasedTrainLoop', max_epochs=epochs, val_interval=1)
+    cfg.merge_from_dict(
+        {
+            'default_hooks.checkpoint.by_epoch': True,
+            'default_hooks.checkpoint.interval': 1,
+            'log_processor.by_epoch': True,
+        }
+    )
+    if type_name(cfg.train_dataloader.sampler) == 'InfiniteSampler':
+        cfg.train_dataloader.sampler.type = 'DefaultSampler'
+
+
+def apply_amp(cfg: Config) -> None:
+    """Turn on mixed precision, keeping the config's own choice of dtype and loss scale."""
+    if 'Amp' not in type_name(cfg.optim_wrapper):
+        cfg.optim_wrapper.type = 'GuardedAmpOptimWrapper'
+
+
+def apply_tensorboard(cfg: Config) -> None:
+    """Log to TensorBoard as well.
+
+    Raises:
+        UserError: It is not installed.
+    """
+    if importlib.util.find_spec('tensorboard') is None:
+        raise UserError('--tensorboard needs TensorBoard: pip install "retina-plugin[tensorboard]"')
+    visualizer = cfg.get('visualizer') or dict(type='DetLocalVisualizer')
+    backends = list(visualizer.get('vis_backends') or ())
+    if 'TensorboardVisBackend' not in map(type_name, backends):
+        backends.append(dict(type='TensorboardVisBackend'))
+    cfg.visualizer = {**visualizer, 'vis_backends': backends}
+
+
+def apply_tta(cfg: Config) -> None:
+    """Test with the config's `tta_model` and `tta_pipeline`, or else with a horizontal flip."""
+    merge = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
+    wrapper = cfg.get('tta_model') or dict(type='DetTTAModel', tta_cfg=merge)
+    keys = ('img_id', 'img_path', 'ori_shape', 'img_shape', 'scale_factor')
+    flips = [dict(type='RandomFlip', prob=prob) for prob in (1.0, 0.0)]
+    pack = [dict(type='PackDetInputs', meta_keys=(*keys, 'flip', 'flip_direction'))]
+    for dataset in inner_datasets(cfg.test_dataloader.dataset):
+        steps = dataset['pipeline'][:-1]
+        # Annotations are loaded after the flip, so that they stay in original pixels.
+        labels = [[step] for step in steps if type_name(step) == 'LoadAnnotations']
+        steps = [step for step in steps if type_name(step) != 'LoadAnnotations']
+        flipped = [*steps, dict(type='TestTimeAug', transforms=[flips, *labels, pack])]
+        dataset['pipeline'] = cfg.get('tta_pipeline') or flipped
+    cfg.model = ConfigDict(**wrapper, module=cfg.model)

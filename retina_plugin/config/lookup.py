@@ -1,0 +1,42 @@
+"""Finding things inside a config."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def dicts_in(node: Any) -> Iterator[Any]:
+    """Every dict in a piece of config, outermost first."""
+    if isinstance(node, Mapping):
+        yield node
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        for child in node:
+            yield from dicts_in(child)
+
+
+def type_name(part: Mapping[str, Any]) -> str:
+    """A config dict's `type`, whether it is written as a name, a dotted name or a class."""
+    kind = part.get('type', '')
+    return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
+
+
+def inner_datasets(dataset: Any) -> list[Any]:
+    """The configs that read files, inside wrappers such as RepeatDataset and ConcatDataset."""
+    if 'dataset' in dataset:
+        return inner_datasets(dataset['dataset'])
+    if 'datasets' in dataset:
+        return [inner for part in dataset['datasets'] for inner in inner_datasets(part)]
+    return [dataset]
+
+
+def class_counts(model: Any) -> set[int]:
+    """The values of `num_classes` in a model's config, leaving out a class-agnostic RPN's."""
+    heads = (part for part in dicts_in(model) if 'RPN' not in type_name(part))
+    return {part['num_classes'] for part in heads if part.get('num_classes') is not None}
+
+
+def set_class_count(model: Any, count: int) -> None:
+    """Set each `num_classes` that `class_counts` reads."""
+    for part in dicts_in(model):
+        if 'num_classes' in part and 'RPN' not in type_name(part):
+            part['num_classes'] = count

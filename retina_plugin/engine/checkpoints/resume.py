@@ -1,0 +1,128 @@
+"""Finding the checkpoint to resume from, and putting a run back where it was."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mmengine.logging import print_log
+from mmengine.runner import EpochBasedTrainLoop, Runner
+
+from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.engine.data_checks import classes_of
+from retina_plugin.engine.parts import bare_model
+from retina_plugin.errors import UserError
+from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
+
+Checkpoint = dict[str, Any]
+
+
+def open_resumable(path: str | Path) -> Checkpoint:
+    """Read a checkpoint that training can carry on from.
+
+    Raises:
+        UserError: It is damaged or unsafe, or has weights only.
+    """
+    checkpoint = load_checkpoint(path)
+    meta = checkpoint.get('meta')
+    if not isinstance(meta, dict) or not {'epoch', 'iter'} <= meta.keys():
+        raise UserError(
+            f'{path} has no training state to resume. To start a new run from its weights, use '
+            f'--cfg-options load_from={path}'
+        )
+    return checkpoint
+
+
+def open_newest(candidates: Sequence[Path]) -> tuple[str, Checkpoint] | None:
+    """The last of `candidates` that opens, with a warning for each one passed over.
+
+    Raises:
+        UserError: There are some, and none opens.
+    """
+    for path in reversed(candidates):
+        try:
+            return str(path), open_resumable(path)
+        except UserError as error:
+            print_log(f'Passing over {path.name}: {error}', 'current', logging.WARNING)
+    if candidates:
+        raise UserError(
+            f'Every checkpoint in {candidates[0].parent} is damaged. Leave out --resume to start '
+            'again.'
+        )
+    return None
+
+
+def restore(runner: Runner, checkpoint: Checkpoint, source: str, plan: dict[str, Any]) -> None:
+    """Load weights, optimiser, schedule and position. The config in the file is never read.
+
+    If the run was saved under another `plan` (length, batch, rate or schedule), it takes up the
+    present schedule at the same epoch.
+    """
+    model, meta = bare_model(runner), checkpoint['meta']
+    old, new = classes_in(checkpoint), classes_of(runner.train_dataloader.dataset)
+    if old and old != new:
+        raise UserError(
+            f'{source} was trained on other classes ({", ".join(old[:8])}), so it cannot be '
+            f'resumed on this data. To fine-tune it, use --cfg-options load_from={source}'
+        )
+    fit_weights(model, weights_in(checkpoint, source), new, new).require_whole(source)
+    averaged = checkpoint.get('ema_state_dict')
+    raw = {name.removeprefix('module.'): value for name, value in (averaged or {}).items()}
+    checkpoint['state_dict'] = weights_in(checkpoint, source)
+    runner.call_hook('after_load_checkpoint', checkpoint=checkpoint)
+    # With EMA the trained weights are in `ema_state_dict`, whether or not this run uses EMA.
+    model.load_state_dict({**checkpoint['state_dict'], **raw}, strict=False)
+
+    loop, saved_plan = runner.train_loop, meta.get('plan') or {}
+    loop._epoch, loop._iter = meta['epoch'], meta['iter']
+    unchanged = saved_plan == plan and {'optimizer', 'param_schedulers'} <= checkpoint.keys()
+    if isinstance(loop, EpochBasedTrainLoop):
+        before, now = saved_plan.get('steps_per_epoch'), plan['steps_per_epoch']
+        loop._iter = loop._iter * now // before if before else loop._epoch * now
+    if 'optimizer' in checkpoint:
+        _restore_optimizer(runner, checkpoint['optimizer'], source, keep_rates=unchanged)
+    else:
+        runner.logger.warning(f'{source} has no optimiser state, so the optimiser starts afresh.')
+    if unchanged:
+        for scheduler, state in zip(runner.param_schedulers or (), checkpoint['param_schedulers']):
+            scheduler.load_state_dict(state)
+    else:
+        runner.logger.warning(
+            'The length, batch, learning rate or schedule is not the one in the checkpoint. '
+            'The run takes up the present schedule from here.'
+        )
+        _fast_forward(runner)
+    for key, value in checkpoint.get('message_hub', {}).get('runtime_info', {}).items():
+        if key not in runner.message_hub.runtime_info:
+            runner.message_hub.update_info(key, value)
+    runner.logger.info(f'Resumed from {source} at step {loop.iter} of {loop.max_iters}.')
+
+
+def _restore_optimizer(runner: Runner, state: Checkpoint, source: str, keep_rates: bool) -> None:
+    present = runner.optim_wrapper.state_dict()['param_groups']
+    saved = state['param_groups']
+    if [(g['params'], 'betas' in g) for g in saved] != [
+        (g['params'], 'betas' in g) for g in present
+    ]:
+        raise UserError(
+            f'{source} was trained with another optimiser. Resume with the same config, or start a '
+            f'new run from its weights with --cfg-options load_from={source}'
+        )
+    if not keep_rates:
+        state['param_groups'] = present
+        state.pop('base_param_settings', None)
+    runner.optim_wrapper.load_state_dict(state)
+
+
+def _fast_forward(runner: Runner) -> None:
+    """Step fresh schedulers to the run's position."""
+    schedulers = [s for s in runner.param_schedulers or () if not hasattr(s, 'need_val_args')]
+    per_epoch = len(runner.train_dataloader)
+    with warnings.catch_warnings():
+        warnings.simplefilter('ignore')  # They warn when stepped ahead of the optimiser.
+        for step in range(1, runner.iter + 1):
+            ends_epoch = step % per_epoch == 0 and step // per_epoch <= runner.epoch
+            for scheduler in sorted(schedulers, key=lambda each: each.by_epoch):
+                if ends_epoch or not scheduler.by_epoch:
+                    scheduler.step()

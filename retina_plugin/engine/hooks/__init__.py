@@ -1,0 +1,1 @@
+"""What runs alongside training: guards, scores and plots."""

@@ -1,0 +1,98 @@
+"""Keeping the best weights in `model.pth`, and their scores in `metrics.json`."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmdet.registry import HOOKS
+from mmengine.dist import master_only
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.engine.checkpoints.hook import snapshot
+from retina_plugin.engine.data_checks import classes_of
+from retina_plugin.errors import UserError
+from retina_plugin.files import write_json
+from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
+
+
+def flat_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The metrics that JSON can hold as numbers."""
+    scalars = {key: value for key, value in metrics.items() if isinstance(value, numbers.Real)}
+    return {key: float(value) for key, value in scalars.items() if math.isfinite(value)}
+
+
+def main_score(metrics: Mapping[str, float]) -> float | None:
+    """COCO's box AP, or else the first mAP that the evaluator gives."""
+    keys = ('coco/bbox_mAP', *(key for key in metrics if key.endswith('mAP')))
+    return next((metrics[key] for key in keys if key in metrics), None)
+
+
+def headline(metrics: Mapping[str, float]) -> str:
+    """The few metrics that people look at first, on one line."""
+    names = {'coco/bbox_mAP': 'AP', 'coco/bbox_mAP_50': 'AP50', 'coco/bbox_mAP_75': 'AP75'}
+    if not names.keys() & metrics.keys():
+        names = {key: key for key in metrics if 'loss' not in key and key not in ('epoch', 'step')}
+    names['val_loss'] = 'validation loss'
+    return '  '.join(f'{name} {metrics[key]:.3f}' for key, name in names.items() if key in metrics)
+
+
+@HOOKS.register_module()
+class BestModelHook(Hook):
+    """After each validation, writes both files if the AP is the highest so far.
+
+    With no validation they hold the last weights.
+    """
+
+    priority = 'LOWEST'  # By now EMA has put the training weights back, as `snapshot` expects.
+
+    def __init__(self) -> None:
+        self.best: dict[str, float] | None = None
+        self._training = False
+
+    @master_only
+    def before_train(self, runner: Runner) -> None:
+        self._training = True
+        path = Path(runner.work_dir, 'model.pth')
+        if not runner.iter or not path.exists():
+            return
+        # The file says what there is to beat, as it may be newer than the checkpoint.
+        try:
+            self.best = flat_metrics(load_checkpoint(path).get('metrics', {}))
+        except UserError as error:
+            runner.logger.warning(f'{error} The next validation replaces it.')
+        else:  # The run may have been killed between writing one file and the other.
+            write_json(path.with_name('metrics.json'), self.best)
+
+    @master_only
+    def after_val_epoch(self, runner: Runner, metrics: Any = None) -> None:
+        if not self._training:
+            return
+        scores = flat_metrics(metrics)
+        score, best = main_score(scores), main_score(self.best or {})
+        improved = best is None or (score is not None and score >= best)
+        if improved:
+            self._save(runner, scores)
+        mark = '  (best so far)' if improved else ''
+        where = f'epoch {runner.epoch}' if runner.epoch else f'step {runner.iter}'
+        runner.logger.info(f'Validation after {where}: {headline(scores)}{mark}')
+
+    @master_only
+    def after_train(self, runner: Runner) -> None:
+        if main_score(self.best or {}) is None and (self.best or {}).get('step') != runner.iter:
+            self._save(runner, {})
+        self._training = False
+
+    def _save(self, runner: Runner, scores: dict[str, float]) -> None:
+        classes = classes_of(runner.train_dataloader.dataset)
+        thresholds = {
+            name: scores[key] for name in classes if (key := f'coco/threshold/{name}') in scores
+        }
+        self.best = {**scores, 'epoch': runner.epoch, 'step': runner.iter}
+        weights = snapshot(runner, runner.epoch, runner.iter)['state_dict']
+        model = ModelFile(weights, classes, portable_config(runner.cfg), thresholds, self.best)
+        save_model(Path(runner.work_dir, 'model.pth'), model)
+        write_json(Path(runner.work_dir, 'metrics.json'), self.best)

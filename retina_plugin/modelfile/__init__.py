@@ -1,0 +1,1 @@
+"""Reading and writing `model.pth`, and fitting weights to a model."""

@@ -1,0 +1,147 @@
+"""`model.pth`: weights, class names and config in one file that runs no code when opened."""
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from mmdet.registry import MODELS
+from mmengine import Config, ConfigDict, DefaultScope
+from mmengine.model import revert_sync_batchnorm
+from torch import Tensor, nn
+
+from retina_plugin.compat.registry_imports import no_registry_imports
+from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.config.flags import apply_image_size
+from retina_plugin.config.lookup import class_counts, inner_datasets, set_class_count
+from retina_plugin.errors import UserError
+from retina_plugin.files import atomic_write
+from retina_plugin.modelfile import stored_config
+from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class ModelFile:
+    """A trained detector."""
+
+    state_dict: dict[str, Tensor]
+    classes: list[str]
+    config: dict[str, Any]  # Plain data, with at least 'model' and 'test_pipeline'.
+    thresholds: dict[str, float] = field(default_factory=dict)  # Best-F1 score of each class.
+    metrics: dict[str, float] = field(default_factory=dict)  # These weights' validation scores.
+
+    def build(self) -> nn.Module:
+        """The detector on the CPU, in eval mode. Nothing is downloaded.
+
+        Raises:
+            UserError: The config can't be built, or the weights don't fit it.
+        """
+        try:
+            with DefaultScope.overwrite_default_scope('mmdet'), no_registry_imports():
+                model = MODELS.build(ConfigDict(stored_config.plain(self.config['model'])))
+        except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f'Could not build the model from its config: {error}') from error
+        model = revert_sync_batchnorm(model)
+        transfer = fit_weights(model, self.state_dict, self.classes, self.classes)
+        transfer.require_whole('The checkpoint')
+        model.load_state_dict(transfer.state, strict=False)
+        model.dataset_meta = dict(classes=tuple(self.classes))
+        return model.eval()
+
+
+def portable_config(cfg: Config) -> dict[str, Any]:
+    """The part of a config that inference needs, as plain data."""
+    loader = cfg.get('test_dataloader') or cfg.get('val_dataloader')
+    pipeline = inner_datasets(loader.dataset)[0].pipeline if loader else cfg.get('test_pipeline')
+    config = dict(model=cfg.model, test_pipeline=pipeline or [])
+    if cfg.get('image_size_flag'):
+        config['image_size_flag'] = cfg.image_size_flag
+    return stored_config.plain(config)
+
+
+def save_model(path: str | os.PathLike[str], model: ModelFile) -> None:
+    """Write the file, whole or not at all. MMDetection can load it as a checkpoint."""
+    content = dict(
+        format_version=FORMAT_VERSION,
+        state_dict={name: value.detach().cpu() for name, value in model.state_dict.items()},
+        meta=dict(dataset_meta=dict(classes=tuple(model.classes))),
+        config=stored_config.plain(model.config),
+        thresholds=stored_config.plain(model.thresholds),
+        metrics=stored_config.plain(model.metrics),
+    )
+    with atomic_write(path) as file:
+        torch.save(content, file)
+
+
+def require_known_version(checkpoint: Mapping[str, Any], source: str) -> None:
+    """Raise a UserError for a model file in a format that this version can't read."""
+    version = checkpoint.get('format_version', FORMAT_VERSION)
+    if not isinstance(version, int) or version != FORMAT_VERSION:
+        raise UserError(
+            f'{source} is in model format {version}, and this version reads format '
+            f'{FORMAT_VERSION}. Upgrade retina-plugin.'
+        )
+
+
+def load_model(path: str | os.PathLike[str]) -> ModelFile:
+    """Read a `model.pth`, or a checkpoint that `retina train` saved along the way.
+
+    Raises:
+        UserError: It is damaged, unsafe, of a newer format, or carries no config.
+    """
+    source = os.fspath(path)
+    content = load_checkpoint(source)
+    require_known_version(content, source)
+    if 'format_version' not in content:
+        raise UserError(
+            f'{source} was not written by `retina train`, so it has no config that is safe to '
+            'read. Give its config with --config.'
+        )
+    config, classes = stored_config.plain(content.get('config')), classes_in(content)
+    if not (isinstance(config, dict) and {'model', 'test_pipeline'} <= set(config) and classes):
+        raise UserError(f'{source} is damaged: its config or class names are missing.')
+    stored_config.check(config, source)
+    return _assemble(content, source, classes, config)
+
+
+def model_from_checkpoint(cfg: Config, path: str | os.PathLike[str]) -> ModelFile:
+    """Pair any MMDetection checkpoint with the user's config. The file's own config is not used.
+
+    Class names come from the checkpoint, else from the config, else they are numbers.
+    """
+    source = os.fspath(path)
+    content = load_checkpoint(source)
+    require_known_version(content, source)
+    cfg = copy.deepcopy(cfg)
+    if size := trained_image_size(content):
+        apply_image_size(cfg, size)
+    config = portable_config(cfg)
+    classes = classes_in(content) or _configured_classes(cfg)
+    set_class_count(config['model'], len(classes))
+    return _assemble(content, source, classes, config)
+
+
+def trained_image_size(checkpoint: Mapping[str, Any]) -> int | None:
+    """The `--image-size` that a checkpoint was trained with, if it was given one."""
+    config = checkpoint.get('config')
+    size = config.get('image_size_flag') if isinstance(config, dict) else None
+    return size if isinstance(size, int) and size > 0 else None
+
+
+def _assemble(
+    content: Mapping[str, Any], source: str, classes: list[str], config: dict[str, Any]
+) -> ModelFile:
+    thresholds, metrics = (dict(content.get(key) or {}) for key in ('thresholds', 'metrics'))
+    return ModelFile(weights_in(content, source), classes, config, thresholds, metrics)
+
+
+def _configured_classes(cfg: Config) -> list[str]:
+    count = max(class_counts(cfg.model), default=0)
+    loader = cfg.get('test_dataloader')
+    metainfo = inner_datasets(loader.dataset)[0].get('metainfo') if loader else None
+    names = list((metainfo or {}).get('classes') or ())
+    return names if len(names) == count else [str(label) for label in range(count)]

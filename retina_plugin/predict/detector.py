@@ -1,0 +1,232 @@
+"""A trained model as a function from images to detections."""
+
+import itertools
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, overload
+
+import numpy as np
+from tqdm import tqdm
+
+from retina_plugin.config.resizing import resize
+from retina_plugin.errors import UserError
+from retina_plugin.evaluation.curves import DEFAULT_THRESHOLD
+from retina_plugin.predict.detections import Detections
+from retina_plugin.predict.onnx_network import OnnxNetwork
+from retina_plugin.predict.pixels import ImageLike, as_rgb
+from retina_plugin.predict.settings import Decoding, Settings
+from retina_plugin.predict.suppression import suppress
+from retina_plugin.predict.tiles import merge_tiles, tile_windows
+from retina_plugin.predict.torch_network import PathLike, TorchNetwork
+
+MIN_TILE = 32
+Threshold = float | Literal['all'] | None
+
+
+class Detector:
+    """Finds objects in images: `Detector('model.pth')('street.jpg')`.
+
+    Args:
+        checkpoint: A model.pth, a file from `retina export`, or with `config` any checkpoint.
+        config: The config of a checkpoint that holds none, as a path or a shipped name.
+        device: Such as 'cpu' or 'cuda:1'. By default, the GPU if there is one.
+        threshold: The lowest score to keep. By default, what was chosen for each class on
+            validation data. 'all' keeps every detection that `retina test` scores.
+        class_thresholds: Lowest scores by class name, which take the place of `threshold`.
+        max_detections: The cap for an image, or for each tile. By default, the model's.
+        class_agnostic: Let a box suppress those of other classes too.
+        soft_nms: Lower the scores of overlapping boxes in place of dropping them.
+        tile: Look at the image in squares of this many pixels, each treated as an image.
+        overlap: The fewest pixels that neighbouring tiles share. By default, a quarter of `tile`.
+        batch_size: How many images or tiles go through the network at once. It changes no result.
+
+    Raises:
+        UserError: The model can't be opened, or can't follow an option.
+    """
+
+    def __init__(
+        self,
+        checkpoint: PathLike,
+        *,
+        config: PathLike | None = None,
+        device: str | None = None,
+        threshold: Threshold = None,
+        class_thresholds: Mapping[str, float] | None = None,
+        max_detections: int | None = None,
+        class_agnostic: bool = False,
+        soft_nms: bool = False,
+        tile: int | None = None,
+        overlap: int | None = None,
+        batch_size: int = 4,
+    ) -> None:
+        if batch_size < 1:
+            raise UserError(f'The batch size must be at least 1, not {batch_size}.')
+        self.batch_size, self.tile, self.overlap = batch_size, tile, _overlap(tile, overlap)
+        self._network = _open(checkpoint, config, device)
+        self._settings = settings = self._network.settings
+        self.classes = settings.classes
+        self.thresholds = _thresholds(settings, threshold, class_thresholds or {})
+        self._keep = np.array([self.thresholds[name] for name in self.classes])
+        self._confident = np.maximum(self._keep, [_usual(settings, name) for name in self.classes])
+        decoding = settings.decoding.changed(class_agnostic, max_detections)
+        if threshold != 'all':
+            decoding = replace(decoding, min_score=min(decoding.min_score, float(self._keep.min())))
+        if soft_nms:
+            decoding = replace(decoding, soft=decoding.soft or 'linear')
+        if isinstance(self._network, OnnxNetwork):
+            decoding = _within_file(decoding, settings)
+        self._decoding = decoding
+
+    @property
+    def max_detections(self) -> int:
+        """The cap for an image, or for each tile."""
+        return self._decoding.max_detections
+
+    @overload
+    def __call__(self, images: ImageLike) -> Detections: ...
+
+    @overload
+    def __call__(self, images: list[ImageLike] | tuple[ImageLike, ...]) -> list[Detections]: ...
+
+    def __call__(
+        self, images: ImageLike | list[ImageLike] | tuple[ImageLike, ...]
+    ) -> Detections | list[Detections]:
+        """Detect in a path, a PIL image or an (H, W, 3) uint8 **RGB** array, or in a list of them.
+
+        Warns if the cap on detections cut off confident ones.
+        """
+        found = list(self.stream(images if isinstance(images, list | tuple) else [images]))
+        if any(each.capped for each in found):
+            warnings.warn(
+                f'The cap of {self.max_detections} detections may have cut off confident ones. '
+                'Raise max_detections, or use tiles.',
+                stacklevel=2,
+            )
+        return found if isinstance(images, list | tuple) else found[0]
+
+    def stream(
+        self, images: Iterable[ImageLike], *, tile_bar: bool = False
+    ) -> Iterator[Detections]:
+        """Each image's detections in turn, holding no more than a batch. See their `capped`.
+
+        With `tile_bar`, an image whose tiles take a while shows a progress bar.
+        """
+        pixels = map(as_rgb, images)
+        if self.tile is None:
+            return self._batched(pixels)
+        return map(self._tiled, pixels, itertools.repeat(tile_bar))
+
+    def _tiled(self, image: np.ndarray, bar: bool) -> Detections:
+        assert self.tile is not None
+        windows = tile_windows(image.shape[1], image.shape[0], self.tile, self.overlap)
+        counted = tqdm(
+            windows, 'Tiles', unit='', delay=2, leave=False, disable=None if bar else True
+        )
+        found = self._batched(image[y1:y2, x1:x2] for x1, y1, x2, y2 in counted)
+        return merge_tiles(list(found), windows, self._decoding.class_agnostic)
+
+    def _batched(self, images: Iterable[np.ndarray]) -> Iterator[Detections]:
+        resized = map(self._resized, images)
+        while batch := list(itertools.islice(resized, self.batch_size)):
+            # Padding an image to its neighbour's size would change the scores near its edges.
+            by_size = defaultdict(list)
+            for place, (image, _) in enumerate(batch):
+                by_size[image.shape].append(place)
+            found: dict[int, Detections] = {}
+            for places in by_size.values():
+                found.update(
+                    zip(places, self._network([batch[i][0] for i in places], self._decoding))
+                )
+            for place, (_, scale) in enumerate(batch):
+                yield self._finished(replace(found[place], boxes=found[place].boxes * scale))
+
+    def _resized(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What the network sees, and what its xyxy boxes are to be multiplied by."""
+        # A copy either way: a camera may reuse its buffer before the batch is full.
+        small = resize(image, self._settings.resize) if self._settings.resize else image.copy()
+        scale = np.divide(image.shape[1::-1], small.shape[1::-1])
+        return small, np.tile(scale, 2).astype(np.float32)
+
+    def _finished(self, found: Detections) -> Detections:
+        decoding, limit = self._decoding, self.max_detections
+        if self._settings.has_nms:
+            full = len(found) == self._settings.decoding.max_detections
+            capped = full and found.scores[-1] >= self._confident.min()
+        else:
+            capped = self._above(found, self._confident).sum() >= decoding.per_level
+            # Filtered before NMS too, so that a box that won't be shown hides none that would.
+            found = suppress(found.select(self._above(found, self._keep)), decoding)
+        found = found.select(self._above(found, self._keep))
+        capped = capped or self._above(found, self._confident)[limit:].any()
+        return replace(found.select(slice(limit)), classes=self.classes, capped=bool(capped))
+
+    @staticmethod
+    def _above(found: Detections, thresholds: np.ndarray) -> np.ndarray:
+        return found.scores >= thresholds[found.labels]
+
+
+def _open(
+    checkpoint: PathLike, config: PathLike | None, device: str | None
+) -> TorchNetwork | OnnxNetwork:
+    if Path(checkpoint).suffix.lower() != '.onnx':
+        return TorchNetwork(checkpoint, config, device)
+    if config is not None:
+        raise UserError(f'{os.fspath(checkpoint)} holds all it needs. Leave the config out.')
+    return OnnxNetwork(checkpoint, device)
+
+
+def _overlap(tile: int | None, overlap: int | None) -> int:
+    if tile is None:
+        if overlap is not None:
+            raise UserError('An overlap needs a tile size too.')
+        return 0
+    if tile < MIN_TILE:
+        raise UserError(f'A tile must be at least {MIN_TILE} pixels, not {tile}.')
+    if overlap is not None and not tile / 10 <= overlap <= tile * 3 / 4:
+        raise UserError(
+            f'The overlap must be from a tenth to three quarters of the tile, in pixels. {overlap} '
+            f'is not, for a tile of {tile}.'
+        )
+    return tile // 4 if overlap is None else overlap
+
+
+def _usual(settings: Settings, name: str) -> float:
+    return max(settings.thresholds.get(name, DEFAULT_THRESHOLD), settings.decoding.min_score)
+
+
+def _thresholds(
+    settings: Settings, common: Threshold, by_class: Mapping[str, float]
+) -> dict[str, float]:
+    chosen = {name: 0.0 if common == 'all' else _usual(settings, name) for name in settings.classes}
+    given = {} if common in (None, 'all') else dict.fromkeys(chosen, common)
+    for name, value in {**given, **by_class}.items():
+        if name not in chosen:
+            raise UserError(f'The model has no class {name!r}. It has {settings.classes}.')
+        if not isinstance(value, int | float | np.floating) or not 0 <= value <= 1:
+            raise UserError(f'A threshold must be a number from 0 to 1, not {value!r}.')
+        chosen[name] = float(value)
+    return chosen
+
+
+def _within_file(wanted: Decoding, settings: Settings) -> Decoding:
+    """Refuse the options that an exported graph has already settled."""
+    fixed = settings.decoding
+    for option, differs in (
+        (f'a threshold under {fixed.min_score}', wanted.min_score < fixed.min_score),
+        (
+            f'more than {fixed.max_detections} detections',
+            wanted.max_detections > fixed.max_detections,
+        ),
+        ('class-agnostic NMS', wanted.class_agnostic != fixed.class_agnostic),
+        ('soft-NMS', wanted.soft != fixed.soft),
+    ):
+        if differs and settings.has_nms:
+            raise UserError(
+                f"This ONNX file has its NMS inside, so it can't give {option}. Use the model.pth, "
+                'or export it with --no-nms.'
+            )
+    return replace(wanted, per_level=fixed.per_level)

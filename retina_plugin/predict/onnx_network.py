@@ -1,0 +1,78 @@
+"""An exported file, run by ONNX Runtime."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from retina_plugin.errors import UserError
+from retina_plugin.ops.decode_graph import NO_LABEL
+from retina_plugin.predict.detections import Detections
+from retina_plugin.predict.settings import Decoding, Settings
+
+INPUT = 'images'
+OUTPUTS = ('boxes', 'scores', 'labels')
+
+
+def require(name: str) -> ModuleType:
+    """Import a library of the onnx extra, or raise UserError saying how to get it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UserError(f'ONNX files need {name}. Run `pip install onnx onnxruntime`.') from error
+
+
+def open_session(model: bytes, device: str | None = None) -> Any:
+    """An ONNX Runtime session, on CUDA if `device` allows it and the runtime has it."""
+    runtime = require('onnxruntime')
+    providers: list[Any] = ['CPUExecutionProvider']
+    kind, _, number = (device or 'cuda').partition(':')
+    if kind == 'cuda' and 'CUDAExecutionProvider' in runtime.get_available_providers():
+        providers.insert(0, ('CUDAExecutionProvider', dict(device_id=number or '0')))
+    elif device not in (None, 'cpu'):
+        raise UserError(f'This ONNX Runtime has no device {device}. CUDA needs onnxruntime-gpu.')
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()  # So OMP_NUM_THREADS holds for both.
+    return runtime.InferenceSession(model, options, providers=providers)
+
+
+def run_session(
+    session: Any, images: Sequence[np.ndarray], outputs: Sequence[str] = OUTPUTS
+) -> list[Detections]:
+    """Feed (H, W, 3) RGB images of one size, and leave out the rows that are only padding."""
+    batch = np.stack(images).transpose(0, 3, 1, 2).astype(np.float32, order='C')
+    found = map(Detections, *session.run(list(outputs), {INPUT: batch}))
+    return [each.select(each.labels != NO_LABEL) for each in found]
+
+
+class OnnxNetwork:
+    """A file from `retina export`.
+
+    Raises:
+        UserError: It is missing or damaged, or another program wrote it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], device: str | None = None) -> None:
+        path = Path(path).expanduser()
+        if not path.is_file():
+            raise UserError(f'There is no model at {path}.')
+        try:
+            self.session = open_session(path.read_bytes(), device)
+        except (UserError, OSError):
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            raise UserError(f'{path} is damaged or is not an ONNX model: {error}') from error
+        metadata = self.session.get_modelmeta().custom_metadata_map
+        self.settings = Settings.from_metadata(metadata, str(path))
+
+    def __call__(self, images: Sequence[np.ndarray], decoding: Decoding) -> list[Detections]:
+        """Candidates, or detections if the file has NMS, in each image's own pixels."""
+        found = run_session(self.session, images)
+        if any(each.labels.max(initial=0) >= len(self.settings.classes) for each in found):
+            raise UserError("The ONNX file's metadata names too few classes. Export it again.")
+        return [each.select(each.scores > decoding.min_score) for each in found]

@@ -1,0 +1,140 @@
+"""Everything about a model, but its weights, that turns an image into detections."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from retina_plugin.config.resizing import ResizeRule
+from retina_plugin.errors import UserError
+
+FORMAT = '1'  # Of the metadata in an ONNX file.
+MAX_DETECTIONS = 10_000
+_SOFT_METHODS = ('naive', 'linear', 'gaussian')
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A model's `test_cfg`, checked. mmcv would `eval` an unchecked NMS type.
+
+    Attributes:
+        min_score: Candidates must score above this.
+        per_level: How many candidates each pyramid level may give.
+        min_size: Both sides of a box must be longer than this, in the original image's pixels.
+        soft: Soft-NMS's method, or None for plain NMS.
+        sigma, soft_min_score: Soft-NMS's Gaussian width, and the score at which it drops a box.
+    """
+
+    min_score: float = 0.05
+    per_level: int = 1000
+    min_size: float = 0
+    iou: float = 0.5
+    max_detections: int = 100
+    class_agnostic: bool = False
+    soft: str | None = None
+    sigma: float = 0.5
+    soft_min_score: float = 0.001
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if not isinstance(value, int | float if each.type is float else each.type):  # type: ignore[arg-type]
+                raise UserError(f"The model's {each.name} can't be {value!r}.")
+        if self.soft not in (None, *_SOFT_METHODS):
+            raise UserError(f'Soft-NMS has no method {self.soft!r}. Use one of {_SOFT_METHODS}.')
+        if min(self.per_level, self.max_detections) < 1:
+            raise UserError('nms_pre and max_per_img (max_detections) must be at least 1.')
+
+    @classmethod
+    def from_test_cfg(cls, test_cfg: Mapping[str, Any]) -> 'Decoding':
+        """Read MMDetection's keys.
+
+        Raises:
+            UserError: They ask for something else than NMS or soft-NMS.
+        """
+        nms = dict(test_cfg.get('nms') or dict(type=None))
+        kind = nms.pop('type', 'nms')
+        if kind not in ('nms', 'soft_nms'):
+            raise UserError(f"test_cfg.nms has type {kind!r}. It must be 'nms' or 'soft_nms'.")
+        method = nms.pop('method', 'linear')
+        nms.pop('split_thr', None)  # It changes no result.
+        decoding = cls(
+            min_score=test_cfg.get('score_thr', 0),
+            per_level=test_cfg.get('nms_pre', -1),
+            min_size=test_cfg.get('min_bbox_size', -1),
+            iou=nms.pop('iou_threshold', 0.3),
+            max_detections=test_cfg.get('max_per_img', -1),
+            class_agnostic=nms.pop('class_agnostic', False),
+            soft=method if kind == 'soft_nms' else None,
+            sigma=nms.pop('sigma', cls.sigma),
+            soft_min_score=nms.pop('min_score', cls.soft_min_score),
+        )
+        if nms:
+            raise UserError(f'predict and export do not follow {sorted(nms)} in test_cfg.nms.')
+        return decoding
+
+    def changed(self, class_agnostic: bool, max_detections: int | None) -> 'Decoding':
+        """This, with a user's options. More detections need more candidates, in proportion."""
+        limit = self.max_detections if max_detections is None else max_detections
+        if not 0 < limit <= MAX_DETECTIONS:
+            raise UserError(
+                f'The cap on detections must be from 1 to {MAX_DETECTIONS:,}, not {limit}. For '
+                'images with more objects than that, use tiles.'
+            )
+        return replace(
+            self,
+            class_agnostic=self.class_agnostic or class_agnostic,
+            max_detections=limit,
+            per_level=max(self.per_level, self.per_level * limit // self.max_detections),
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a model.pth and an ONNX file both say about their model.
+
+    Attributes:
+        thresholds: The score chosen on validation data, for the classes that have one.
+        has_nms: The network's output is detections, not candidates.
+    """
+
+    classes: list[str]
+    thresholds: dict[str, float]
+    resize: ResizeRule | None
+    decoding: Decoding
+    has_nms: bool = False
+
+    def to_metadata(self) -> dict[str, str]:
+        """One JSON value a field."""
+        values = {key: json.dumps(value, ensure_ascii=False) for key, value in asdict(self).items()}
+        return {'retina_format': FORMAT, **values}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str], source: str) -> 'Settings':
+        """Undo `to_metadata`.
+
+        Raises:
+            UserError: The metadata is absent or damaged. The message names `source`.
+        """
+        if metadata.get('retina_format') != FORMAT:
+            raise UserError(
+                f'{source} was not written by this version of `retina export`, so its classes and '
+                'resize rule are unknown. Export the model.pth again.'
+            )
+        try:
+            classes, thresholds, rule, decoding, has_nms = (
+                json.loads(metadata[each.name]) for each in fields(cls)
+            )
+            if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+                raise TypeError('classes is not a list of names')
+            return cls(
+                classes=classes,
+                thresholds={name: float(value) for name, value in thresholds.items()},
+                resize=rule and ResizeRule(**rule | dict(scale=tuple(rule['scale']))),
+                decoding=Decoding(**decoding),
+                has_nms=bool(has_nms),
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f'The metadata of {source} is damaged ({error}). Export the model.pth again.'
+            ) from error

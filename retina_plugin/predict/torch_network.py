@@ -1,0 +1,84 @@
+"""A checkpoint, run by PyTorch."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from mmdet.models import SingleStageDetector
+from mmdet.structures import DetDataSample
+from mmengine import ConfigDict
+from mmengine.device import get_device
+
+from retina_plugin.config.catalog import load_config
+from retina_plugin.config.resizing import rule_of_pipeline
+from retina_plugin.errors import UserError
+from retina_plugin.modelfile.file import load_model, model_from_checkpoint
+from retina_plugin.predict.detections import Detections
+from retina_plugin.predict.settings import Decoding, Settings
+
+PathLike = str | os.PathLike[str]
+
+
+class TorchNetwork:
+    """A one-stage detector's own prediction code, stopped before NMS.
+
+    Raises:
+        UserError: The file can't be opened, it holds another kind of model, or the device is not
+            there.
+    """
+
+    def __init__(
+        self, checkpoint: PathLike, config: PathLike | None = None, device: str | None = None
+    ) -> None:
+        if config is None:
+            file = load_model(checkpoint)
+        else:
+            file = model_from_checkpoint(load_config(config), checkpoint)
+        self.model: Any = file.build()
+        if not isinstance(self.model, SingleStageDetector):
+            raise UserError(
+                f'{checkpoint} holds a {type(self.model).__name__}, but predict and export serve '
+                "one-stage detectors. Use MMDetection's DetInferencer."
+            )
+        self.settings = Settings(
+            classes=list(file.classes),
+            thresholds=dict(file.thresholds),
+            resize=rule_of_pipeline(file.config['test_pipeline']),
+            decoding=Decoding.from_test_cfg(self.model.bbox_head.test_cfg or {}),
+        )
+        self.model.to(_usable(device or get_device()))
+
+    @torch.inference_mode()
+    def __call__(self, images: Sequence[np.ndarray], decoding: Decoding) -> list[Detections]:
+        """Candidates in each of several (H, W, 3) RGB images of one size, in its pixels."""
+        self.model.bbox_head.test_cfg = ConfigDict(
+            score_thr=decoding.min_score,
+            nms_pre=decoding.per_level,
+            min_bbox_size=-1,
+            nms=None,
+            max_per_img=None,
+        )
+        size = images[0].shape[:2]
+        meta = dict(img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0))
+        batch = dict(
+            # MMDetection's loader gives BGR, which is what the model's preprocessor expects.
+            inputs=[torch.from_numpy(image.transpose(2, 0, 1)[::-1].copy()) for image in images],
+            data_samples=[DetDataSample(metainfo=meta) for _ in images],
+        )
+        found = [sample.pred_instances.cpu() for sample in self.model.test_step(batch)]
+        return [
+            Detections(
+                each.bboxes.float().numpy(), each.scores.float().numpy(), each.labels.numpy()
+            )
+            for each in found
+        ]
+
+
+def _usable(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"The device {name} can't be used: {reason} Try cpu.") from error
