@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from mmdet.registry import METRICS
-from mmengine.evaluator import BaseMetric
+from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.logging import print_log
 
 from retina_plugin.errors import UserError
+from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.evaluation.records import ImageResult, result_of, to_xywh
 from retina_plugin.evaluation.scoring import COCO_IOUS, score
 from retina_plugin.files import write_json
@@ -32,6 +33,10 @@ class RetinaMetric(BaseMetric):
         iou_thrs: The IoUs that AP is averaged over.
         format_only: Write the detections and score nothing.
         outfile_prefix: Write the detections to `<outfile_prefix>.bbox.json`.
+
+    Attributes:
+        stored_thresholds: Set it to the model's thresholds, to count objects as `predict` does.
+        evaluation: The latest scores as a typed result, on the main process.
 
     Raises:
         UserError: A value asks for something other than box AP.
@@ -72,6 +77,8 @@ class RetinaMetric(BaseMetric):
         self.items = tuple(metric_items or _ITEMS)
         self.format_only = format_only
         self.outfile_prefix = outfile_prefix
+        self.stored_thresholds: dict[str, float] = {}
+        self.evaluation: Evaluation | None = None
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         """Keep a batch's labels and detections, both in the original images' pixels."""
@@ -91,6 +98,7 @@ class RetinaMetric(BaseMetric):
         if not results:
             raise UserError('There are no images to score.')
         scores = score(results, len(classes), self.ious, self.max_detections)
+        self.evaluation = Evaluation(classes, list(results), scores, self.stored_thresholds)
         if not scores.classes:
             message = 'These images have no labelled boxes, so AP is undefined (-1).'
             print_log(message, 'current', logging.WARNING)
@@ -117,6 +125,16 @@ class RetinaMetric(BaseMetric):
             )
         ]
         write_json(f'{self.outfile_prefix}.bbox.json', detections)
+
+
+def retina_metrics(evaluator: Evaluator | None) -> list[RetinaMetric]:
+    """Those of an evaluator's metrics that are ours."""
+    return [each for each in getattr(evaluator, 'metrics', ()) if isinstance(each, RetinaMetric)]
+
+
+def evaluation_of(evaluator: Evaluator | None) -> Evaluation | None:
+    """The latest scores. None off the main process, with `format_only`, or with stock metrics."""
+    return next((each.evaluation for each in retina_metrics(evaluator) if each.evaluation), None)
 
 
 def _check_labels(results: list[ImageResult], num_classes: int) -> None:

@@ -5,10 +5,11 @@ import pytest
 import torch
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
+from mmengine.evaluator import Evaluator
 from PIL import Image
 
 from retina_plugin.errors import UserError
-from retina_plugin.evaluation import RetinaMetric
+from retina_plugin.evaluation import RetinaMetric, evaluation_of
 from retina_plugin.evaluation.confusion import confusion_matrix
 from retina_plugin.evaluation.curves import Curve
 from retina_plugin.evaluation.records import result_of
@@ -194,3 +195,17 @@ def test_what_it_cannot_honour_is_refused_by_name(options):
 def test_a_label_beyond_the_classes_is_refused_with_both_numbers():
     with pytest.raises(UserError, match='5 classes.*names 2'):
         evaluate([sample([(A, 0)], [(A, 4, 0.9)])])
+
+
+def test_thresholds_and_class_scores_come_typed_whatever_the_prefix():
+    evaluator = Evaluator([RetinaMetric(prefix='val')])
+    evaluator.dataset_meta = dict(classes=('a/b', 'dog', 'eel'))
+    evaluator.process([sample([(A, 0), (B, 1)], [(A, 0, 0.75), (C, 0, 0.25)])])
+    assert evaluation_of(evaluator) is None
+    assert evaluator.evaluate(1)['val/threshold/a/b'] == 0.5
+    found = evaluation_of(evaluator)
+    assert found.thresholds == {'a/b': 0.5} and len(found.results) == 1
+    assert {name: each.ap for name, each in found.by_class.items()} == {
+        'a/b': pytest.approx(1),
+        'dog': 0,
+    }
