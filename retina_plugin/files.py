@@ -1,17 +1,22 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files: never half of one, and never over a file that is not the command's own."""
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from retina_plugin.errors import UserError
 
+StrPath = str | os.PathLike[str]
+
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """Give a file that replaces `path` once the block has ended and its bytes are on disk.
 
     Raises:
@@ -46,7 +51,142 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
-def write_json(path: str | os.PathLike[str], value: Any) -> None:
+def write_json(path: StrPath, value: Any) -> None:
     """Write `value` as UTF-8 JSON, whole or not at all."""
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=2, ensure_ascii=False).encode() + b'\n')
+
+
+class Outputs:
+    """The files that one command writes in one folder. Do the work inside `with Outputs(...)`.
+
+    A hidden record in the folder has the size and date of each file that the command left there.
+    Only a file that still matches it is replaced. One that has changed since is moved to a
+    subfolder, and any other is refused.
+
+    Args:
+        folder: Where the command writes.
+        command: Its name. One command's files are not another's.
+        names: What it will write, relative to `folder`. A name that ends in `/` is a subfolder
+            whose files are named later, with `add`.
+        inputs: The files that it reads. None is ever replaced or moved.
+        earlier: The folder is known to hold this command's output, perhaps from a version that
+            kept no record. Unknown files in the way are then moved, not refused.
+
+    Raises:
+        UserError: On entering, before anything is changed, if a file is in the way.
+    """
+
+    def __init__(
+        self,
+        folder: StrPath,
+        command: str,
+        names: Iterable[str],
+        *,
+        inputs: Iterable[StrPath | None] = (),
+        earlier: bool = False,
+    ) -> None:
+        self.folder, self._command = Path(folder), command
+        self._record = self.folder / f'.retina-{command}'
+        self._names, self._inputs, self._earlier = list(names), inputs, earlier
+        self._claimed: set[str] = set()
+        self._aside: Path | None = None
+
+    def __enter__(self) -> 'Outputs':
+        self._known, self._is_new = self._read_record(), not os.path.exists(self.folder)
+        files = [name for name in self._names if not name.endswith('/')]
+        for name in self._names:
+            path = self.folder / name
+            for each in path.rglob('*') if name.endswith('/') else [path]:
+                self._refuse_input(each)
+        for name in files:
+            path = self.folder / name
+            ours = name in self._known or self._earlier
+            if os.path.isdir(path) or (os.path.lexists(path) and not ours):
+                raise UserError(
+                    f'{path} is in the way, and `retina {self._command}` did not write it. '
+                    'Move it, or choose another place for the output.'
+                )
+        # Names are recorded first, so that what a killed run leaves is not taken for a stranger's.
+        self._write_record({**dict.fromkeys(files), **self._known})
+        for name in files:
+            self.add(name)
+        return self
+
+    def add(self, name: str) -> Path:
+        """Make way for a file that is about to be written, and give its path."""
+        path = self.folder / name
+        if name not in self._claimed and (stamp := _stamp(path)):
+            self._refuse_input(path)
+            if stamp != self._known.get(name):
+                self._move_aside(name)
+        self._claimed.add(name)
+        return path
+
+    def __exit__(self, *error: object) -> None:
+        stamps = {name: _stamp(self.folder / name) for name in self._claimed}
+        record = {name: stamp for name, stamp in {**self._read_record(), **stamps}.items() if stamp}
+        # On a full disk the names recorded at the start will do, and the work's error matters more.
+        with suppress(OSError, UserError):
+            if record:
+                self._write_record(record)
+            else:
+                self._record.unlink()
+                if self._is_new:
+                    self.folder.rmdir()
+
+    @cached_property
+    def _input_ids(self) -> set[tuple[int, int] | None]:
+        return {_identity(path) for path in self._inputs if path}
+
+    def _refuse_input(self, path: Path) -> None:
+        if (identity := _identity(path)) and identity in self._input_ids:
+            raise UserError(
+                f'{path} is an input, and `retina {self._command}` would write over it. '
+                'Choose another place for the output.'
+            )
+
+    def _move_aside(self, name: str) -> None:
+        if self._aside is None:
+            self._aside = earlier_folder(self.folder, time.time())
+            print(
+                f'warning: {self.folder / name} is not as `retina {self._command}` last wrote it. '
+                f'It and any others in the way are kept in {self._aside}.',
+                file=sys.stderr,
+            )
+        (self._aside / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).rename(self._aside / name)
+
+    def _read_record(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._record.read_bytes()))
+        except (OSError, TypeError, ValueError):  # With no record, nothing is replaced.
+            return {}
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        with atomic_write(self._record) as file:
+            file.write(json.dumps(record).encode())
+
+
+def earlier_folder(folder: Path, when: float) -> Path:
+    """Make a new subfolder, named after a time, for files that are in the way."""
+    name = time.strftime('earlier_%Y%m%d_%H%M%S', time.localtime(when))
+    while (folder / name).exists():
+        name += '+'
+    (folder / name).mkdir()
+    return folder / name
+
+
+def _stamp(path: Path) -> list[int] | None:
+    with suppress(OSError):
+        status = path.lstat()
+        return [status.st_size, status.st_mtime_ns]
+    return None
+
+
+def _identity(path: StrPath) -> tuple[int, int] | None:
+    """The same for every path to one file, through links or in another letter case."""
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_dev, status.st_ino
+    return None
