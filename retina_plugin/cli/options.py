@@ -1,7 +1,10 @@
 """Flags that several commands share."""
 
 import argparse
+from dataclasses import fields
 from typing import Any
+
+from retina_plugin.data.options import DataOptions
 
 
 def positive_int(text: str) -> int:
@@ -15,14 +18,22 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     """Add the flags that say how to read a data set."""
     parser.add_argument(
         '--format',
-        choices=('coco', 'voc', 'csv', 'yolo'),
+        choices=('coco', 'voc', 'csv', 'yolo', 'geojson'),
         type=str.lower,
         help="the data's format, where its path leaves that open",
     )
     parser.add_argument('--images', metavar='DIR', help='the folder that holds the images')
     parser.add_argument('--val-data', metavar='PATH', help='another data set to validate on')
+    parser.add_argument(
+        '--class-file',
+        metavar='FILE',
+        help="the file that names the classes of CSV or YOLO data, or 'none' to read no such file",
+    )
+    parser.add_argument(
+        '--class-field', metavar='NAME', help='the CSV column or GeoJSON property with the class'
+    )
 
 
 def data_options(args: argparse.Namespace) -> dict[str, Any]:
     """The values of the flags that `add_data_options` adds, as `load_data` takes them."""
-    return {'format': args.format, 'images': args.images, 'val_data': args.val_data}
+    return DataOptions(**{one.name: getattr(args, one.name) for one in fields(DataOptions)}).given()

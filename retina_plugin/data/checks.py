@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from itertools import combinations
 
@@ -17,26 +17,28 @@ from retina_plugin.errors import UserError
 _LOST = ('missing_image', 'damaged_image')
 
 
-def preflight(data: DataSet, splits: Iterable[str]) -> None:
+def preflight(data: DataSet, splits: Iterable[str], unscored: Collection[str] = ()) -> None:
     """Open every image of `splits` and log the findings. Call it before building datasets.
+
+    Those among `unscored` are only predicted on, as COCO's test-dev is, and need no boxes.
 
     Raises:
         UserError: Training or testing on these splits can't go ahead.
     """
     splits = list(splits)
-    findings = examine(data, splits)
+    findings = examine(data, splits, unscored)
     log_findings(data, findings, splits)
     for finding in findings:
         if finding.severity is Severity.ERROR:
             raise UserError('\n'.join(finding.examples))
 
 
-def examine(data: DataSet, splits: Sequence[str]) -> Findings:
+def examine(data: DataSet, splits: Sequence[str], unscored: Collection[str] = ()) -> Findings:
     """What loading found, and what stands in the way of using `splits`."""
     present = [name for name in splits if name in data.splits]
     data.open_images(present)
     findings = Findings(data.findings)
-    for problem in dict.fromkeys(obstacle(data, name) for name in splits):
+    for problem in dict.fromkeys(obstacle(data, name, name not in unscored) for name in splits):
         if problem:
             findings.add('cannot_train', None, problem)
     if 'train' in present:
@@ -52,7 +54,7 @@ def examine(data: DataSet, splits: Sequence[str]) -> Findings:
     return findings
 
 
-def obstacle(data: DataSet, name: str) -> str | None:
+def obstacle(data: DataSet, name: str, needs_boxes: bool = True) -> str | None:
     """Why the split `name` can't be used, if it can't."""
     try:
         split = data.split(name)
@@ -67,7 +69,7 @@ def obstacle(data: DataSet, name: str) -> str | None:
             f'{count:,} of the {count + kept:,} images of {data.path} ({given}) are missing or '
             f'damaged, such as {examples}. If they are elsewhere, give their folder with --images.'
         )
-    if (split.boxes.kind == Kind.OBJECT).any():
+    if (split.boxes.kind == Kind.OBJECT).any() or (len(split) and not needs_boxes):
         return None
     if name == 'val' and data.seeded_from:
         return (

@@ -43,6 +43,8 @@ def clean(split: Split, name: str, relative: bool, findings: Findings) -> Split:
     if relative:
         scale = np.tile(split.images.size[split.boxes.image], 2)
         split = replace(split, boxes=replace(split.boxes, xyxy=split.boxes.xyxy * scale))
+    placeholder = (np.abs(split.boxes.xyxy - (0, 0, 1, 1)) < 1 - THIN).all(1)
+    split = _drop(split, placeholder, 'placeholder_box', name, findings)
     split = _drop(split, _outside(split), 'outside_box', name, findings)
     _note_what_is_kept(split, name, findings)
     return split

@@ -24,6 +24,11 @@ KINDS: dict[str, tuple[Severity, str]] = {
     'invalid_box': (_W, 'Dropped boxes that have no area, are inverted or are not numbers'),
     'outside_box': (_W, 'Dropped boxes that lie wholly outside their image'),
     'unit_box': (_W, 'Dropped boxes with coordinates in 0..1 among boxes in pixels'),
+    'placeholder_box': (
+        _W,
+        'Dropped 1 x 1 boxes at the origin. Write an image with no objects as `a.jpg,,,,,` in '
+        'CSV, and with no box in other formats',
+    ),
     'orphan_box': (_W, 'Dropped boxes whose image is not listed'),
     'boxless_object': (_W, 'Dropped objects that have no box'),
     'thin_box': (_W, 'Boxes thinner than a pixel are scored but not trained on'),

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from retina_plugin.data.findings import Findings
+from retina_plugin.data.options import DataOptions
 from retina_plugin.errors import UserError
 
 ALL = 'all'  # The one split of data that has none of its own.
@@ -84,6 +85,7 @@ class Source:
     findings: Findings = field(default_factory=Findings)
     split: str | None = None  # The name that data with no splits of its own goes by.
     images_optional: bool = False  # `images` was given for other data, so look nearby too.
+    options: DataOptions = field(default_factory=DataOptions)
 
     def files(self, *suffixes: str) -> list[Path]:
         """The path itself, or the files below it, that end in one of `suffixes`."""

@@ -14,6 +14,7 @@ from retina_plugin.data.classes import unite
 from retina_plugin.data.demo import DEMOS, demo_folder
 from retina_plugin.data.findings import Findings
 from retina_plugin.data.layout import ALL, Source, split_named, words
+from retina_plugin.data.options import DataOptions
 from retina_plugin.data.records import Draft, Kind, Split
 from retina_plugin.errors import UserError
 
@@ -114,33 +115,26 @@ def _hold_out(split: Split) -> np.ndarray:
 _cache: dict[tuple, tuple[DataSet, list[str], int]] = {}
 
 
-def load_data(
-    path: PathLike,
-    *,
-    format: str | None = None,
-    images: PathLike | None = None,
-    val_data: PathLike | None = None,
-) -> DataSet:
+def load_data(path: PathLike, **options: Any) -> DataSet:
     """Read a data set as it was exported. The result is reused until its files change.
 
     Args:
         path: A folder, an annotation file, 'demo' or 'demo-imbalanced'.
-        format: 'coco', 'voc', 'csv' or 'yolo', where the path leaves that open.
-        images: The folder that holds the images, where they are not near the annotations.
-        val_data: Another data set, which becomes the 'val' split.
+        options: The fields of `DataOptions`.
 
     Raises:
         UserError: It is not there, or can't be read without guessing.
     """
-    main, folder = _locate(path), _absolute(images) if images else None
-    other = _locate(val_data) if val_data else None
+    how = DataOptions(**options)
+    main, folder = _locate(path), _absolute(how.images) if how.images else None
+    other = _locate(how.val_data) if how.val_data else None
     if folder and not folder.is_dir():
         raise UserError(f'There is no folder of images at {folder}.')
-    key = (main, format, folder, other)
+    key = (main, folder, other, repr(replace(how, images=None, val_data=None)))
     if key in _cache and _stamp(_cache[key][1]) == _cache[key][2]:
         return _cache[key][0]
-    source = Source(main, folder)
-    data = _load(source, format, other)
+    source = Source(main, folder, options=how)
+    data = _load(source, how.format, other)
     watched = [*{*source.watched(), str(other), *_files_behind(data)}]
     _cache.pop(key, None)
     _cache[key] = data, watched, _stamp(watched)
@@ -171,7 +165,7 @@ def _load(source: Source, format: str | None, val_data: Path | None) -> DataSet:
 
 
 def _read_validation(main: Source, format: str, path: Path) -> Draft:
-    source = Source(path, main.images, main.findings, split='val', images_optional=True)
+    source = replace(main, path=path, split='val', images_optional=True)
     _, drafts = readers.read(source, None, preferred=format)
     if 'val' not in drafts and len(drafts) > 1:
         raise UserError(

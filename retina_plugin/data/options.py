@@ -9,14 +9,18 @@ class DataOptions:
     """Each field is a flag, and a keyword of `load_data`, `RetinaDataset` and the API's calls.
 
     Attributes:
-        format: 'coco', 'voc', 'csv' or 'yolo', where the path leaves that open.
+        format: 'coco', 'voc', 'csv', 'yolo' or 'geojson', where the path leaves that open.
         images: The folder that holds the images, where they are not near the annotations.
         val_data: Another data set, which becomes the 'val' split.
+        class_file: The file that names the classes of CSV or YOLO data, or 'none' for no file.
+        class_field: The CSV column or GeoJSON property that holds the class.
     """
 
     format: str | None = None
     images: str | None = None
     val_data: str | None = None
+    class_file: str | None = None
+    class_field: str | None = None
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
