@@ -1,13 +1,18 @@
 import copy
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 from helpers.engine import Mishap, assert_same_state, mishap, read
+from mmdet.structures import DetDataSample
 from mmengine.optim import OptimWrapper
+from mmengine.structures import InstanceData
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from retina_plugin.engine import GuardedAmpOptimWrapper, GuardedOptimWrapper
+from retina_plugin.engine.hooks.divergence import Diverged, DivergenceHook
 
 OPTIMIZERS = {
     'SGD': lambda params, fused: torch.optim.SGD(params, 0.1, momentum=0.9, fused=fused),
@@ -44,6 +49,22 @@ def test_a_nan_names_its_step_and_images_and_spoils_nothing(
 def test_a_rate_far_too_high_is_given_as_the_cause(project, tmp_path, capsys):
     assert project.train(tmp_path, 'optim_wrapper.optimizer.lr=1e12') == 1
     assert 'too high' in capsys.readouterr().err
+
+
+def test_waiting_steps_hold_no_file_descriptors_and_still_name_a_bad_box():
+    runner = mock.Mock(iter=1, epoch=0)
+    runner.optim_wrapper.get_lr.return_value = {'lr': [0.1]}
+    hook, before = DivergenceHook(interval=1000), psutil.Process().num_fds()
+    for step in range(50):
+        # A loader's workers send their tensors in shared memory.
+        boxes = torch.tensor([[0.0, 0.0, 5.0, 5.0 * (step != 40)]]).share_memory_()
+        sample = DetDataSample(metainfo=dict(img_path=f'{step}.jpg'))
+        sample.gt_instances = InstanceData(bboxes=boxes)
+        runner.optim_wrapper.halted = torch.tensor(float(step >= 40))
+        hook.after_train_iter(runner, step, dict(data_samples=[sample]), dict(loss=torch.ones(())))
+    assert psutil.Process().num_fds() - before < 5
+    with pytest.raises(Diverged, match='no area or a non-finite corner in 40.jpg'):
+        hook.check(runner)
 
 
 @pytest.mark.parametrize('fused', [False, True])

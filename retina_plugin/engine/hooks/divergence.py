@@ -23,10 +23,13 @@ class Diverged(UserError):
 
 @dataclass
 class _Step:
+    """Holds names, not samples: each tensor from a loader's worker keeps a file descriptor open."""
+
     number: int
     halted: Tensor
     losses: dict[str, Tensor]
-    samples: list[Any]
+    images: list[str]
+    bad_boxes: list[str]
     lr: float
 
 
@@ -54,7 +57,10 @@ class DivergenceHook(Hook):
         if halted is None:  # Another wrapper has already updated, but nothing need be saved.
             halted = on_any_rank(~losses['loss'].isfinite())
         lr = max(max(rates) for rates in runner.optim_wrapper.get_lr().values())
-        self._steps.append(_Step(runner.iter + 1, halted, losses, data_batch['data_samples'], lr))
+        samples = data_batch['data_samples']
+        images = [str(sample.get('img_path')) for sample in samples]
+        bad_boxes = [image for image, sample in zip(images, samples) if _has_bad_box(sample)]
+        self._steps.append(_Step(runner.iter + 1, halted, losses, images, bad_boxes, lr))
         if self.interval is None:
             logged = [hook.interval for hook in hooks_of(runner, LoggerHook)]
             self.interval = 1 if halted.device.type == 'cpu' else min(logged, default=50)
@@ -86,8 +92,8 @@ def _explain(runner: Runner, step: _Step) -> str:
     values = {name: float(value) for name, value in step.losses.items()}
     mine = dict(
         losses=[f'{name} is {value}' for name, value in values.items() if not math.isfinite(value)],
-        images=[str(sample.get('img_path')) for sample in step.samples],
-        bad_boxes=[str(sample.get('img_path')) for sample in step.samples if _has_bad_box(sample)],
+        images=step.images,
+        bad_boxes=step.bad_boxes,
     )
     ranks = all_gather_object(mine)
     guilty = [rank for rank in ranks if rank['losses']] or ranks
