@@ -43,6 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one class's lowest score; may be repeated",
     )
     add('--max-detections', type=positive_int, metavar='N', help='the cap for an image or a tile')
+    add(
+        '--nms-iou',
+        type=float,
+        metavar='IOU',
+        help="how far two boxes of a class may overlap (default: the model's)",
+    )
+    add(
+        '--multi-label',
+        action='store_true',
+        help='give an object a box for each class that passes its threshold',
+    )
     add('--class-agnostic', action='store_true', help='let a box suppress other classes too')
     add('--soft-nms', action='store_true', help='lower the scores of overlapping boxes')
 
@@ -74,6 +85,8 @@ def run(args: argparse.Namespace) -> int:
         class_thresholds=dict(args.class_threshold),
         max_detections=args.max_detections,
         class_agnostic=args.class_agnostic,
+        nms_iou=args.nms_iou,
+        multi_label=args.multi_label,
         soft_nms=args.soft_nms,
         tile=args.tile,
         overlap=args.overlap,

@@ -1,12 +1,22 @@
 """What a detector found in one image."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+from PIL import Image
+
+from retina_plugin.errors import UserError
+from retina_plugin.evaluation.fonts import shortened
+from retina_plugin.predict.pixels import ImageLike, as_rgb
+
+_CORNERS = ('x1', 'y1', 'x2', 'y2')
+_PRINTED = 10  # Rows.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Detections:
     """Boxes in an image, best first.
 
@@ -16,18 +26,28 @@ class Detections:
         labels: (N,) int64 places in `classes`.
         classes: Every class that the model knows.
         capped: A limit on the number of detections may have cut off confident ones.
+        unsure: Other objects, which scored under their class's threshold but over half of it.
+        source: The image as it was given, for `plot`, and `reader` turns it into pixels.
     """
 
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
-    classes: Sequence[str] = field(default=(), repr=False)
+    classes: Sequence[str] = ()
     capped: bool = False
+    unsure: 'Detections | None' = None
+    source: ImageLike | None = None
+    reader: Callable[[ImageLike], Any] = field(default_factory=lambda: as_rgb)
 
     @property
     def names(self) -> list[str]:
         """Each box's class."""
-        return [self.classes[label] for label in self.labels]
+        return [self.classes[label] if self.classes else str(label) for label in self.labels]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many boxes each of the model's classes has, those with none too."""
+        return dict.fromkeys(self.classes, 0) | Counter(self.names)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -37,3 +57,57 @@ class Detections:
         return replace(
             self, boxes=self.boxes[rows], scores=self.scores[rows], labels=self.labels[rows]
         )
+
+    def reach(self, thresholds: np.ndarray) -> np.ndarray:
+        """(N,) bool: whether each box scores its class's entry of `thresholds`, or more."""
+        return self.scores >= thresholds[self.labels]
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A dict of plain values for each box, as `json.dumps` and `pandas.DataFrame` take."""
+        columns = self.names, self.labels.tolist(), self.scores.tolist(), self.boxes.tolist()
+        return [
+            dict(category_name=name, category_id=label, score=round(score, 6))
+            | {key: round(value, 2) for key, value in zip(_CORNERS, box)}
+            for name, label, score, box in zip(*columns)
+        ]
+
+    def plot(
+        self, image: ImageLike | None = None, *, hide_labels: bool = False, font: str | None = None
+    ) -> Image.Image:
+        """The image with the boxes drawn, as `retina predict` draws it. A file is read again.
+
+        Args:
+            image: Needed for an array or a PIL image that went through `Detector.stream`.
+            font: A .ttf or .otf file for the labels.
+
+        Raises:
+            UserError: The image is needed, or can't be read.
+        """
+        from retina_plugin.predict.drawing import Painter, backdrop
+
+        image = self.source if image is None else image
+        if image is None:
+            raise UserError(
+                "A stream's results keep no pixels, so that they stay small. Call plot(image)."
+            )
+        pixels = self.reader(image)
+        painter = Painter(self.classes, font, hide_labels)
+        return painter.draw(backdrop(pixels), self, (pixels.shape[1], pixels.shape[0]))
+
+    def __repr__(self) -> str:
+        title = f'{len(self):,} detection{"" if len(self) == 1 else "s"}'
+        title += f' in {self.source}' if isinstance(self.source, str) else ''
+        if not len(self):
+            return title
+        names = [shortened(name) for name in self.names]
+        width = max(map(len, ['class', *names[:_PRINTED]]))
+        counts = ', '.join(f'{count:,} {name}' for name, count in Counter(names).most_common())
+        lines = [
+            f'{title}: {counts}',
+            f'{"class":{width}}  score' + ''.join(f'{key:>7}' for key in _CORNERS),
+        ]
+        for name, score, box in zip(names[:_PRINTED], self.scores, self.boxes):
+            lines.append(f'{name:{width}}  {score:5.2f}' + ''.join(f'{x:7.0f}' for x in box))
+        if len(self) > _PRINTED:
+            lines.append(f'and {len(self) - _PRINTED:,} more')
+        return '\n'.join(lines)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,16 +19,20 @@ from retina_plugin.predict.detections import Detections
 from retina_plugin.predict.onnx_network import OnnxNetwork
 from retina_plugin.predict.pixels import ImageLike, as_rgb
 from retina_plugin.predict.settings import Decoding, Settings
-from retina_plugin.predict.suppression import suppress
+from retina_plugin.predict.suppression import SAME_OBJECT, one_class_each, suppress
 from retina_plugin.predict.tiles import merge_tiles, tile_windows
 from retina_plugin.predict.torch_network import PathLike, TorchNetwork
 
 MIN_TILE = 32
+UNSURE = 0.5  # A box is unsure from this share of its class's threshold up to the threshold.
 Threshold = float | Literal['all'] | None
 
 
 class Detector:
     """Finds objects in images: `Detector('model.pth')('street.jpg')`.
+
+    An image is a path, a PIL image or an (H, W, 3) uint8 array in **RGB** order. OpenCV and mmcv
+    read BGR, so pass `cv2.imread(path)[..., ::-1]`.
 
     Args:
         checkpoint: A model.pth, a file from `retina export`, or with `config` any checkpoint.
@@ -38,11 +42,20 @@ class Detector:
             validation data. 'all' keeps every detection that `retina test` scores.
         class_thresholds: Lowest scores by class name, which take the place of `threshold`.
         max_detections: The cap for an image, or for each tile. By default, the model's.
-        class_agnostic: Let a box suppress those of other classes too.
+        nms_iou: Of two boxes of a class that overlap by more than this, the weaker is dropped. By
+            default, the model's. Raise it for crowds.
+        multi_label: Give an object a box for each class that passes its threshold, and not only
+            for the best. threshold='all' implies it.
+        class_agnostic: Let a box suppress those of other classes as it does those of its own.
         soft_nms: Lower the scores of overlapping boxes in place of dropping them.
         tile: Look at the image in squares of this many pixels, each treated as an image.
         overlap: The fewest pixels that neighbouring tiles share. By default, a quarter of `tile`.
         batch_size: How many images or tiles go through the network at once. It changes no result.
+
+    Attributes:
+        thresholds: The lowest score that is kept, by class.
+        sure: The lowest score that counts as an object, by class. It differs only under 'all'.
+        open: Gives an image's RGB pixels as the model is to see them.
 
     Raises:
         UserError: The model can't be opened, or can't follow an option.
@@ -57,6 +70,8 @@ class Detector:
         threshold: Threshold = None,
         class_thresholds: Mapping[str, float] | None = None,
         max_detections: int | None = None,
+        nms_iou: float | None = None,
+        multi_label: bool = False,
         class_agnostic: bool = False,
         soft_nms: bool = False,
         tile: int | None = None,
@@ -68,12 +83,16 @@ class Detector:
         self.batch_size, self.tile, self.overlap = batch_size, tile, _overlap(tile, overlap)
         self._network = _open(checkpoint, config, device)
         self._settings = settings = self._network.settings
-        self.classes = settings.classes
+        self.classes, self.open = settings.classes, as_rgb
         self.thresholds = _thresholds(settings, threshold, class_thresholds or {})
         self._keep = np.array([self.thresholds[name] for name in self.classes])
+        everything = threshold == 'all'
+        self.sure = _thresholds(settings, None if everything else threshold, class_thresholds or {})
+        self._sure = np.array([self.sure[name] for name in self.classes])
         self._confident = np.maximum(self._keep, [_usual(settings, name) for name in self.classes])
-        decoding = settings.decoding.changed(class_agnostic, max_detections)
-        if threshold != 'all':
+        decoding = settings.decoding.changed(class_agnostic, max_detections, nms_iou)
+        self._same_object = 1.0 if multi_label or everything else max(SAME_OBJECT, decoding.iou)
+        if not everything:
             decoding = replace(decoding, min_score=min(decoding.min_score, float(self._keep.min())))
         if soft_nms:
             decoding = replace(decoding, soft=decoding.soft or 'linear')
@@ -99,7 +118,11 @@ class Detector:
 
         Warns if the cap on detections cut off confident ones.
         """
-        found = list(self.stream(images if isinstance(images, list | tuple) else [images]))
+        given = images if isinstance(images, list | tuple) else [images]
+        found = [
+            each if each.source else replace(each, source=image)
+            for each, image in zip(self.stream(given), given)
+        ]
         if any(each.capped for each in found):
             warnings.warn(
                 f'The cap of {self.max_detections} detections may have cut off confident ones. '
@@ -113,12 +136,22 @@ class Detector:
     ) -> Iterator[Detections]:
         """Each image's detections in turn, holding no more than a batch. See their `capped`.
 
-        With `tile_bar`, an image whose tiles take a while shows a progress bar.
+        A result remembers its image's path, but keeps no pixels. With `tile_bar`, an image whose
+        tiles take a while shows a progress bar.
         """
-        pixels = map(as_rgb, images)
+        paths: deque[str | None] = deque()
+
+        def opened(image: ImageLike) -> np.ndarray:
+            is_path = isinstance(image, str | os.PathLike)
+            paths.append(os.path.abspath(os.path.expanduser(image)) if is_path else None)  # type: ignore[arg-type]
+            return self.open(image)
+
+        pixels = map(opened, images)
         if self.tile is None:
-            return self._batched(pixels)
-        return map(self._tiled, pixels, itertools.repeat(tile_bar))
+            results = self._batched(pixels)
+        else:
+            results = map(self._tiled, pixels, itertools.repeat(tile_bar))
+        return (self._result(found, paths.popleft()) for found in results)
 
     def _tiled(self, image: np.ndarray, bar: bool) -> Detections:
         assert self.tile is not None
@@ -126,8 +159,12 @@ class Detector:
         counted = tqdm(
             windows, 'Tiles', unit='', delay=2, leave=False, disable=None if bar else True
         )
-        found = self._batched(image[y1:y2, x1:x2] for x1, y1, x2, y2 in counted)
-        return merge_tiles(list(found), windows, self._decoding.class_agnostic)
+        tiles = list(self._batched(image[y1:y2, x1:x2] for x1, y1, x2, y2 in counted))
+        found, unsure = (
+            merge_tiles(each, windows, self._decoding.class_agnostic)
+            for each in (tiles, [tile.unsure for tile in tiles if tile.unsure is not None])
+        )
+        return replace(found, unsure=unsure)
 
     def _batched(self, images: Iterable[np.ndarray]) -> Iterator[Detections]:
         resized = map(self._resized, images)
@@ -151,22 +188,30 @@ class Detector:
         scale = np.divide(image.shape[1::-1], small.shape[1::-1])
         return small, np.tile(scale, 2).astype(np.float32)
 
-    def _finished(self, found: Detections) -> Detections:
+    def _finished(self, candidates: Detections) -> Detections:
+        """What is kept. Until `_result`, its `unsure` holds the sure boxes too."""
+        unsure = self._kept(candidates, self._sure * UNSURE)
+        return replace(self._kept(candidates, self._keep), unsure=unsure)
+
+    def _kept(self, found: Detections, thresholds: np.ndarray) -> Detections:
         decoding, limit = self._decoding, self.max_detections
         if self._settings.has_nms:
             full = len(found) == self._settings.decoding.max_detections
             capped = full and found.scores[-1] >= self._confident.min()
         else:
-            capped = self._above(found, self._confident).sum() >= decoding.per_level
+            capped = found.reach(self._confident).sum() >= decoding.per_level
             # Filtered before NMS too, so that a box that won't be shown hides none that would.
-            found = suppress(found.select(self._above(found, self._keep)), decoding)
-        found = found.select(self._above(found, self._keep))
-        capped = capped or self._above(found, self._confident)[limit:].any()
+            found = suppress(found.select(found.reach(thresholds)), decoding)
+        found = found.select(found.reach(thresholds))
+        if self._same_object < 1:
+            found = one_class_each(found, self._same_object, found.reach(self._keep))
+        capped = capped or found.reach(self._confident)[limit:].any()
         return replace(found.select(slice(limit)), classes=self.classes, capped=bool(capped))
 
-    @staticmethod
-    def _above(found: Detections, thresholds: np.ndarray) -> np.ndarray:
-        return found.scores >= thresholds[found.labels]
+    def _result(self, found: Detections, path: str | None) -> Detections:
+        assert found.unsure is not None
+        unsure = found.unsure.select(~found.unsure.reach(self._sure))
+        return replace(found, unsure=unsure, source=path, reader=self.open)
 
 
 def _open(
@@ -221,6 +266,7 @@ def _within_file(wanted: Decoding, settings: Settings) -> Decoding:
             f'more than {fixed.max_detections} detections',
             wanted.max_detections > fixed.max_detections,
         ),
+        (f'an IoU other than {fixed.iou}', wanted.iou != fixed.iou),
         ('class-agnostic NMS', wanted.class_agnostic != fixed.class_agnostic),
         ('soft-NMS', wanted.soft != fixed.soft),
     ):

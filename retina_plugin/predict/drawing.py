@@ -34,12 +34,16 @@ class Painter:
 
     Args:
         font: A font file to prefer. Otherwise each name gets an installed font that covers it.
+        hide_labels: Draw only the boxes, with a key to their colours below.
 
     Attributes:
         unwritable: The classes that no font covers. They are labelled by number, as `#3`.
     """
 
-    def __init__(self, classes: Sequence[str], font: str | None = None) -> None:
+    def __init__(
+        self, classes: Sequence[str], font: str | None = None, hide_labels: bool = False
+    ) -> None:
+        self.hide_labels = hide_labels
         try:
             preferred = [bool(font) and covers(str(font), name) for name in classes]
         except (OSError, RuntimeError) as error:
@@ -72,8 +76,9 @@ class Painter:
             pen.rectangle(box, outline=_colour(label), width=stroke)
             cells = weight[_cells(box)]
             cells += 1 / max(cells.size, 1)
-        taken, complete = np.zeros(weight.shape, bool), True
-        for box, score, label in zip(boxes.tolist(), found.scores.tolist(), found.labels.tolist()):
+        taken, complete = np.zeros(weight.shape, bool), not (self.hide_labels and len(found))
+        rows = zip(boxes.tolist(), found.scores.tolist(), found.labels.tolist())
+        for box, score, label in () if self.hide_labels else rows:
             text, font = f'{self._names[label]} {score:.2f}', _font(self._fonts[label], points)
             places = _places(box, _tag_size(text, font), picture.size)
             if places := [place for place in places if not taken[_cells(place)].any()]:

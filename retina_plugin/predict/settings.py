@@ -73,7 +73,9 @@ class Decoding:
             raise UserError(f'predict and export do not follow {sorted(nms)} in test_cfg.nms.')
         return decoding
 
-    def changed(self, class_agnostic: bool, max_detections: int | None) -> 'Decoding':
+    def changed(
+        self, class_agnostic: bool, max_detections: int | None, iou: float | None = None
+    ) -> 'Decoding':
         """This, with a user's options. More detections need more candidates, in proportion."""
         limit = self.max_detections if max_detections is None else max_detections
         if not 0 < limit <= MAX_DETECTIONS:
@@ -81,8 +83,11 @@ class Decoding:
                 f'The cap on detections must be from 1 to {MAX_DETECTIONS:,}, not {limit}. For '
                 'images with more objects than that, use tiles.'
             )
+        if iou is not None and not 0 <= iou <= 1:
+            raise UserError(f"NMS's IoU must be from 0 to 1, not {iou}.")
         return replace(
             self,
+            iou=self.iou if iou is None else float(iou),
             class_agnostic=self.class_agnostic or class_agnostic,
             max_detections=limit,
             per_level=max(self.per_level, self.per_level * limit // self.max_detections),

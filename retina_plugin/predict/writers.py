@@ -65,9 +65,9 @@ def csv_writer(path: Path) -> Iterator[Writer]:
         def write(prediction: Prediction) -> None:
             for row in prediction.rows():
                 image, box, score, label, name = row.values()
-                file.write(_csv_line([_inert(image), *box, score, label, _inert(name)]))
+                file.write(csv_line([image, *box, score, label, name]))
 
-        file.write('\ufeff'.encode() + _csv_line(_CSV_COLUMNS))
+        file.write('\ufeff'.encode() + csv_line(_CSV_COLUMNS))
         yield write
 
 
@@ -117,7 +117,9 @@ def _json(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode(errors='backslashreplace')
 
 
-def _csv_line(cells: Sequence[Any]) -> bytes:
+def csv_line(cells: Sequence[Any]) -> bytes:
+    """One row in UTF-8, whose text stays text in a spreadsheet."""
+    cells = [_inert(cell) if isinstance(cell, str) else cell for cell in cells]
     line = io.StringIO()
     # Quoted text stays one cell where a spreadsheet splits at semicolons.
     csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(cells)

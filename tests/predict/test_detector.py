@@ -115,7 +115,7 @@ def test_stored_thresholds_are_the_default(model, detector, options, lowest):
     everything = detector(picture(0))
     expected = everything.select(everything.scores >= np.array(lowest)[everything.labels])
     assert everything.scores[-1] < 0.2
-    assert_same(Detector(model, **options)(picture(0)), expected)
+    assert_same(Detector(model, multi_label=True, **options)(picture(0)), expected)
 
 
 def test_a_threshold_under_the_configs_is_followed(tmp_path):
@@ -189,6 +189,7 @@ def test_an_image_within_one_tile_gives_the_untiled_result(model, detector):
         (dict(threshold=50), '0 to 1'),
         (dict(threshold=float('nan')), '0 to 1'),
         (dict(class_thresholds={'Cow': 0.5}), 'Cow'),
+        (dict(nms_iou=50), '0 to 1'),
         (dict(tile=8), 'at least 32'),
         (dict(tile=100, overlap=100), 'overlap'),
         (dict(tile=100, overlap=0.25), 'in pixels'),
