@@ -1,0 +1,41 @@
+"""`TorchvisionAnchors`: the anchors that torchvision's RetinaNet was trained with."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmdet.models.task_modules import AnchorGenerator
+from mmdet.registry import TASK_UTILS
+from torch import Tensor
+
+
+@TASK_UTILS.register_module()
+class TorchvisionAnchors(AnchorGenerator):
+    """`AnchorGenerator` with torchvision's three roundings.
+
+    Sizes are cut to whole pixels, corners are rounded, and a level's stride is the padded image's
+    size divided by the level's, rounded down. So at 800 px the top level's is 114, not 128.
+    """
+
+    def gen_single_level_base_anchors(
+        self, base_size: float, scales: Tensor, ratios: Tensor, center: Any = None
+    ) -> Tensor:
+        sizes = (base_size * scales).floor()
+        return super().gen_single_level_base_anchors(1, sizes, ratios, center).round()
+
+    def strides_at(self, sizes: Sequence[Sequence[Any]]) -> list[tuple[Any, Any]]:
+        """Each level's (x, y) stride, from the levels' (H, W). Sizes may be symbolic or traced."""
+        height, width = sizes[0][0] * self.strides[0][1], sizes[0][1] * self.strides[0][0]
+        return [(width // columns, height // rows) for rows, columns in sizes]
+
+    def grid_priors(
+        self,
+        featmap_sizes: Sequence[Sequence[int]],
+        dtype: torch.dtype = torch.float32,
+        device: Any = 'cuda',
+    ) -> list[Tensor]:
+        """Each level's (H * W * A, 4) xyxy anchors."""
+        grid = copy.copy(self)
+        grid.strides = self.strides_at(featmap_sizes)
+        return AnchorGenerator.grid_priors(grid, featmap_sizes, dtype, device)
