@@ -15,6 +15,13 @@ from retina_plugin.errors import UserError
 
 Size = tuple[int, int]  # Width and height.
 
+# What counts as an image in a folder. A file that is named outright may have any suffix.
+IMAGE_SUFFIXES = (
+    *('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.jfif', '.jpe', '.mpo', '.avif'),
+    *('.jp2', '.j2k', '.jpf', '.jpx', '.gif', '.apng', '.pbm', '.pgm', '.ppm', '.pnm', '.pfm'),
+    *('.tga', '.pcx', '.qoi', '.dib', '.dds', '.sgi', '.ras', '.psd', '.btf', '.gtiff'),
+)
+
 _DECODED_TWICE = 25_000_000  # Pixels. A larger compressed TIFF has only its length checked.
 _PILLOW_LIMIT = threading.Lock()
 _AS_STORED = {'color': 'color_ignore_orientation', 'grayscale': 'grayscale_ignore_orientation'}
