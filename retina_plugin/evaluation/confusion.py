@@ -3,39 +3,50 @@
 from collections.abc import Sequence
 
 import numpy as np
-from pycocotools import mask
 
-from retina_plugin.evaluation.records import ImageResult, to_xywh
+from retina_plugin.evaluation.matching import first_come, marked
+from retina_plugin.evaluation.mistakes import Review
+from retina_plugin.evaluation.records import ImageResult
 from retina_plugin.evaluation.scoring import MATCH_IOU
+
+_SHOWN = 30  # As many classes as leave room for the counts.
 
 
 def confusion_matrix(results: Sequence[ImageResult], thresholds: np.ndarray) -> np.ndarray:
+    """`confusion_in`, for results that have not been reviewed."""
+    return confusion_in(Review(results, len(thresholds)), thresholds)
+
+
+def confusion_in(review: Review, thresholds: np.ndarray) -> np.ndarray:
     """Counts, (C + 1, C + 1), of labelled class (row) against detected class (column).
 
     The last column is boxes that were missed, and the last row is detections of nothing.
     `thresholds` is (C,). The diagonal equals the true positives behind precision and recall.
     """
-    nothing = len(thresholds)
-    counts = np.zeros((nothing + 1, nothing + 1), dtype=np.int64)
-    for result in results:
-        truth = result.truth
-        order = np.argsort(-result.scores, kind='stable')
-        order = order[result.scores[order] >= thresholds[result.labels[order]]]
-        labels = result.labels[order]
-        overlap = np.zeros((len(order), len(truth.boxes)))
-        if overlap.size:
-            found, crowd = to_xywh(result.boxes[order]), truth.crowd.astype(np.uint8).tolist()
-            overlap = np.asarray(mask.iou(found, to_xywh(truth.boxes), crowd))
-        same = labels[:, None] == truth.labels
-        waiting, free = np.ones(len(order), dtype=bool), np.ones(len(truth.boxes), dtype=bool)
-        # The right class chooses first, so a wrong one can't take the box from under it.
-        for allowed in (same & ~truth.ignored, same & truth.ignored, ~same & ~truth.ignored):
-            for index in np.flatnonzero(waiting):
-                candidates = overlap[index] * (allowed[index] & free)
-                if candidates.max(initial=0) >= MATCH_IOU:
-                    box = candidates.argmax()
-                    waiting[index], free[box] = False, truth.crowd[box]
-                    counts[truth.labels[box], labels[index]] += not truth.ignored[box]
-        np.add.at(counts[nothing], labels[waiting], 1)
-        np.add.at(counts[:, nothing], truth.labels[free & ~truth.ignored], 1)
+    labelled, found, pairs = review.labelled, review.found, review.pairs
+    kept = review.kept(thresholds)
+    right, wrong = kept & review.correct, kept & review.wrong
+    # The right class has chosen first, so a wrong one can't take the box from under it.
+    free = review.unfound(right)
+    pairs = pairs[wrong[pairs.detections] & free[pairs.boxes] & (pairs.iou >= MATCH_IOU)]
+    best_first = np.argsort(-found.scores[pairs.detections], kind='stable')
+    mixed = first_come(pairs[best_first], labelled.crowd)
+    counts = np.zeros((len(thresholds) + 1, len(thresholds) + 1), dtype=np.int64)
+    for rows, columns in (
+        (found.labels[right], found.labels[right]),
+        (labelled.labels[mixed.boxes], found.labels[mixed.detections]),
+        (labelled.labels[free & ~marked(mixed.boxes, len(free))], -1),
+        (-1, found.labels[wrong & ~marked(mixed.detections, len(wrong))]),
+    ):
+        np.add.at(counts, (rows, columns), 1)
     return counts
+
+
+def most_confused(counts: np.ndarray) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The labels with most mistakes, their part of the matrix, and each cell's share of its row."""
+    totals = counts.sum(axis=1)
+    mistakes = (counts.sum(axis=0) + totals - 2 * counts.diagonal())[:-1]
+    shown = sorted(np.argsort(-mistakes, kind='stable')[:_SHOWN].tolist())
+    rows = [*shown, -1]
+    cells = counts[np.ix_(rows, rows)]
+    return shown, cells, cells / np.maximum(totals[rows, None], 1)

@@ -24,12 +24,13 @@ class RetinaMetric(BaseMetric):
 
     The labels are those that each sample carries, so they are the ones that the data set read,
     in any format. That leaves `ann_file`, `backend_args` and `sort_categories` nothing to do.
-    `classwise` is always on, and `use_mp_eval` changes no result.
+    `classwise` is always on, and `use_mp_eval` and `collect_device` change no result.
 
     Args:
         report_dir: Where to draw the PR curves and the confusion matrix. With it, a table by
-            class is logged, and precision, recall and F1 are returned too.
-        proposal_nums: The largest is how many detections of a class count in an image.
+            class is logged, and precision, recall, F1 and counts are returned too.
+        proposal_nums: The largest is how many detections of a class count in an image. By
+            default all do.
         iou_thrs: The IoUs that AP is averaged over.
         format_only: Write the detections and score nothing.
         outfile_prefix: Write the detections to `<outfile_prefix>.bbox.json`.
@@ -50,7 +51,7 @@ class RetinaMetric(BaseMetric):
         ann_file: str | None = None,
         metric: str | Sequence[str] = 'bbox',
         classwise: bool = True,
-        proposal_nums: Sequence[int] = (100, 300, 1000),
+        proposal_nums: Sequence[int] | None = None,
         iou_thrs: float | Sequence[float] | None = None,
         metric_items: Sequence[str] | None = None,
         format_only: bool = False,
@@ -61,7 +62,9 @@ class RetinaMetric(BaseMetric):
         sort_categories: bool = False,
         use_mp_eval: bool = False,
     ) -> None:
-        super().__init__(collect_device=collect_device, prefix=prefix)
+        # 'gpu' is MMEngine's name for gathering through the process group, on any device. Its 'cpu'
+        # goes through files in the working folder, which nodes may not share.
+        super().__init__(collect_device='gpu', prefix=prefix)
         if ([metric] if isinstance(metric, str) else list(metric)) != ['bbox']:
             raise UserError(f"RetinaMetric scores metric='bbox', not {metric!r}. Use CocoMetric.")
         if unknown := [item for item in metric_items or () if item not in _ITEMS]:
@@ -73,7 +76,7 @@ class RetinaMetric(BaseMetric):
         if not self.ious or not all(0 < iou <= 1 for iou in self.ious):
             raise UserError(f'iou_thrs must be above 0 and at most 1, not {iou_thrs}.')
         self.report_dir = report_dir
-        self.max_detections = max(proposal_nums)
+        self.max_detections = max(proposal_nums) if proposal_nums else None
         self.items = tuple(metric_items or _ITEMS)
         self.format_only = format_only
         self.outfile_prefix = outfile_prefix
@@ -87,7 +90,7 @@ class RetinaMetric(BaseMetric):
     def compute_metrics(self, results: list[ImageResult]) -> dict[str, float]:
         """Score every image. As in COCO, an AP is -1 where there was nothing to find.
 
-        A class with no labelled box has no keys, and one that was never found has no threshold.
+        A class with no labelled box has no AP, and one that was never found has no threshold.
         """
         classes = list(self.dataset_meta['classes'])
         _check_labels(results, len(classes))
@@ -98,21 +101,25 @@ class RetinaMetric(BaseMetric):
         if not results:
             raise UserError('There are no images to score.')
         scores = score(results, len(classes), self.ious, self.max_detections)
-        self.evaluation = Evaluation(classes, list(results), scores, self.stored_thresholds)
+        self.evaluation = evaluation = Evaluation(
+            classes, list(results), scores, self.stored_thresholds, self.max_detections
+        )
         if not scores.classes:
             message = 'These images have no labelled boxes, so AP is undefined (-1).'
             print_log(message, 'current', logging.WARNING)
         metrics = {f'bbox_{item}': scores.summary[item] for item in self.items}
         columns = ['threshold', 'precision', 'recall', 'f1'] if self.report_dir else ['threshold']
-        for label, each in scores.classes.items():
-            metrics[f'bbox_AP/{classes[label]}'] = each.ap
-            if best := each.curve.best():
-                metrics |= {f'{key}/{classes[label]}': getattr(best, key) for key in columns}
+        for name, each in evaluation.by_class.items():
+            metrics[f'bbox_AP/{name}'] = each.ap
+            if best := evaluation.best.get(name):
+                metrics |= {f'{key}/{name}': getattr(best, key) for key in columns}
         if self.report_dir:
             # Imported here so that training doesn't load the plotting code.
-            from retina_plugin.evaluation.report import write_report
+            from retina_plugin.evaluation.report import report
 
-            write_report(results, scores, classes, Path(self.report_dir))
+            for name, count in evaluation.counts.items():
+                metrics |= {f'counted/{name}': count.counted, f'count_error/{name}': count.error}
+            report(evaluation, Path(self.report_dir))
         return metrics
 
     def _write_detections(self, results: list[ImageResult], num_classes: int) -> None:

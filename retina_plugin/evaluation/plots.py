@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from retina_plugin.evaluation.confusion import most_confused
 from retina_plugin.evaluation.fonts import DEFAULT_FONT, font_for, shortened
 from retina_plugin.evaluation.scoring import MATCH_IOU, ClassScore
 from retina_plugin.files import atomic_write
 
 _NAMED_CURVES = 10  # As many as there are colours to tell apart.
-_MATRIX_CLASSES = 30  # As many as leave room for the counts.
+_POINTS = 200  # Of a curve that is not named.
 
 
 def draw_curves(scores: Mapping[int, ClassScore], classes: Sequence[str], path: Path) -> None:
@@ -22,11 +24,14 @@ def draw_curves(scores: Mapping[int, ClassScore], classes: Sequence[str], path: 
     axes = figure.subplots()
     named = sorted(sorted(scores, key=lambda label: scores[label].ap50)[:_NAMED_CURVES])
     lines = []
-    for label, each in scores.items():
+    others = [each.curve for label, each in scores.items() if label not in named]
+    thinned = [np.c_[c.recall, c.precision][:: len(c.recall) // _POINTS + 1] for c in others]
+    # The more there are, the fainter each is, so that their bulk shows.
+    faint = dict(color='0.5', alpha=np.clip(10 / max(len(others), 1), 0.03, 0.3), linewidth=0.8)
+    axes.add_collection(LineCollection(thinned, zorder=1, **faint))
+    for label in named:
+        each = scores[label]
         points = each.curve.recall, each.curve.precision
-        if label not in named:
-            axes.plot(*points, color='0.85', linewidth=0.8, zorder=1)
-            continue
         # The curve starts level with its first point, so that one detection still shows.
         recall, precision = np.r_[0, points[0]], np.r_[points[1][:1], points[1]]
         lines += axes.plot(recall[: len(precision)], precision, linewidth=1.8)
@@ -48,15 +53,12 @@ def draw_curves(scores: Mapping[int, ClassScore], classes: Sequence[str], path: 
 
 def draw_confusion(counts: np.ndarray, classes: Sequence[str], path: Path) -> None:
     """Draw `confusion_matrix`'s counts. With many classes, those with most mistakes are shown."""
-    mistakes = (counts.sum(axis=0) + counts.sum(axis=1) - 2 * counts.diagonal())[:-1]
-    shown = sorted(np.argsort(-mistakes, kind='stable')[:_MATRIX_CLASSES].tolist())
-    cells = np.ix_([*shown, -1], [*shown, -1])
-    shares = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[cells]
+    shown, cells, shares = most_confused(counts)
     side = 4.5 + 0.4 * len(shown)
     figure = Figure(figsize=(side + 0.5, side), layout='constrained')
     axes = figure.subplots()
     axes.imshow(shares, cmap='Blues', vmin=0, vmax=1)
-    for (row, column), count in np.ndenumerate(counts[cells]):
+    for (row, column), count in np.ndenumerate(cells):
         if count:
             colour = 'white' if shares[row, column] > 0.55 else 'black'
             axes.text(column, row, str(count), ha='center', va='center', color=colour)

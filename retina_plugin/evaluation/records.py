@@ -23,13 +23,21 @@ class Truth:
 
 @dataclass(frozen=True)
 class ImageResult:
-    """What was labelled in an image, and the (M, 4) xyxy boxes that were found in it."""
+    """What was labelled in an image, and the (M, 4) xyxy boxes that were found in it.
+
+    Attributes:
+        unlabelled: The classes that its data set doesn't label, which are not scored on it.
+        size: The width and height that the boxes refer to.
+    """
 
     image_id: int | str
     truth: Truth
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
+    unlabelled: tuple[int, ...] = ()
+    path: str = ''
+    size: tuple[int, int] | None = None
 
 
 def result_of(sample: Mapping[str, Any], *, needs_truth: bool = True) -> ImageResult:
@@ -42,12 +50,16 @@ def result_of(sample: Mapping[str, Any], *, needs_truth: bool = True) -> ImageRe
     boxes = _floats(found['bboxes']).reshape(-1, 4)
     # pycocotools would match a NaN box to anything. An empty box matches nothing.
     boxes = np.where(np.isfinite(boxes).all(axis=1, keepdims=True), boxes, 0.0)
+    shape = sample.get('ori_shape')
     return ImageResult(
         image_id=sample.get('img_id', 0),
         truth=_truth(_instances(sample) if needs_truth else []),
         boxes=boxes,
         scores=_floats(found['scores']),
         labels=_floats(found['labels']).astype(np.int64),
+        unlabelled=tuple(sample.get('unlabelled_classes', ())),
+        path=str(sample.get('img_path') or ''),
+        size=(int(shape[1]), int(shape[0])) if shape else None,
     )
 
 
@@ -85,10 +97,15 @@ def _truth(instances: list[dict[str, Any]]) -> Truth:
         labels=np.array([each['bbox_label'] for each in instances], dtype=np.int64),
         ignored=ignored | crowd,
         crowd=crowd,
-        areas=np.where(stated > 0, stated, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)),
+        areas=np.where(stated > 0, stated, areas_of(boxes)),
     )
 
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
     """(N, 4) corners to COCO's corner and size."""
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
+
+
+def areas_of(boxes: np.ndarray) -> np.ndarray:
+    """(N, 4) corners to (N,) areas."""
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])

@@ -1,22 +1,26 @@
-"""pycocotools' scoring, fed from memory."""
+"""COCO's average precision, equal to pycocotools', for all classes at once."""
 
-import contextlib
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
+from retina_plugin.evaluation.columns import Found, as_columns, places_in_runs
 from retina_plugin.evaluation.curves import Curve
-from retina_plugin.evaluation.records import ImageResult, to_xywh
+from retina_plugin.evaluation.matching import Pairs, first_come, marked, overlapping
+from retina_plugin.evaluation.records import ImageResult, areas_of
 
 COCO_IOUS = tuple(np.linspace(0.5, 0.95, 10).tolist())
-MATCH_IOU = 0.5  # For curves, thresholds and the confusion matrix.
+MATCH_IOU = 0.5  # For curves, thresholds, counts and mistakes.
 _UNDEFINED = -1.0  # pycocotools' AP where there was nothing to find.
-_ALL, _SMALL, _MEDIUM, _LARGE = range(4)
+_RECALLS = np.linspace(0, 1, 101)
+_AREAS = {
+    'mAP': (0, np.inf),
+    'mAP_s': (0, 32**2),
+    'mAP_m': (32**2, 96**2),
+    'mAP_l': (96**2, np.inf),
+}
+_HIGHEST_IOU = 1 - 1e-10  # So that equal boxes match at 1, in spite of rounding.
 
 
 @dataclass(frozen=True)
@@ -41,84 +45,80 @@ def score(
     results: Sequence[ImageResult],
     num_classes: int,
     ious: Sequence[float] = COCO_IOUS,
-    max_detections: int = 1000,
+    max_detections: int | None = None,
 ) -> Scores:
-    """Score `results`, counting up to `max_detections` of each class in each image."""
-    levels = np.unique([*ious, MATCH_IOU, 0.75])
-    with contextlib.redirect_stdout(io.StringIO()):
-        coco = COCOeval(*_as_coco(results, num_classes), iouType='bbox')
-        coco.params.iouThrs, coco.params.maxDets = levels, [max_detections]
-        coco.evaluate()
-        coco.accumulate()
-    precision = coco.eval['precision'][..., 0]  # (IoU, recall, class, size)
-    averaged = precision[np.isin(levels, ious)]
-    at_50, at_75 = (int(np.searchsorted(levels, iou)) for iou in (MATCH_IOU, 0.75))
-    summary = {
-        'mAP': _mean(averaged[..., _ALL]),
-        'mAP_50': _mean(precision[at_50, ..., _ALL]),
-        'mAP_75': _mean(precision[at_75, ..., _ALL]),
-        'mAP_s': _mean(averaged[..., _SMALL]),
-        'mAP_m': _mean(averaged[..., _MEDIUM]),
-        'mAP_l': _mean(averaged[..., _LARGE]),
-    }
-    classes = {}
-    for label in range(num_classes):
-        start = label * len(coco.params.areaRng) * len(results)
-        images = [each for each in coco.evalImgs[start : start + len(results)] if each]
-        objects = sum(int((each['gtIgnore'] == 0).sum()) for each in images)
-        if objects:
-            classes[label] = ClassScore(
-                objects=objects,
-                ap=_mean(averaged[:, :, label, _ALL]),
-                ap50=_mean(precision[at_50, :, label, _ALL]),
-                curve=_curve(images, at_50, objects),
-            )
+    """Score `results`. With `max_detections`, only so many of a class count in an image."""
+    labelled, found = as_columns(results, max_detections)
+    pairs = overlapping(labelled, found, min(*ious, MATCH_IOU))
+    found_areas = areas_of(found.boxes)
+    summary, classes = {}, {}
+    for name, (smallest, largest) in _AREAS.items():
+        # A box of another size is ignored, and so is a detection of another size that finds none.
+        ignored = labelled.ignored | (labelled.areas < smallest) | (labelled.areas > largest)
+        in_range = (smallest <= found_areas) & (found_areas <= largest)
+        objects = np.bincount(labelled.labels[~ignored], minlength=num_classes)
+        ranked, ap = pairs.ranked(ignored), {}
+        for iou in {*ious, MATCH_IOU, 0.75}:
+            correct, wrong = _verdicts(ranked, iou, labelled.crowd, ignored, in_range)
+            ap[iou] = average_precision(found.labels, correct, wrong, objects)
+        averaged = np.mean([ap[iou] for iou in set(ious)], axis=0)
+        summary[name] = mean_ap(averaged, objects)
+        if name == 'mAP':
+            summary['mAP_50'] = mean_ap(ap[MATCH_IOU], objects)
+            summary['mAP_75'] = mean_ap(ap[0.75], objects)
+            verdicts = _verdicts(ranked, MATCH_IOU, labelled.crowd, ignored, in_range)
+            classes = {
+                label: ClassScore(
+                    int(objects[label]), float(averaged[label]), float(ap[MATCH_IOU][label]), curve
+                )
+                for label, curve in _curves(found, *verdicts, objects).items()
+            }
     return Scores(summary, classes)
 
 
-def _mean(precision: np.ndarray) -> float:
-    defined = precision[precision > _UNDEFINED]
-    return float(defined.mean()) if defined.size else _UNDEFINED
+def average_precision(
+    labels: np.ndarray, correct: np.ndarray, wrong: np.ndarray, objects: np.ndarray
+) -> np.ndarray:
+    """Each class's mean, over 101 recalls, of the best precision at that recall or beyond.
+
+    Args:
+        labels, correct, wrong: (M,), by class and then best first. An excused detection is
+            neither correct nor wrong.
+        objects: (C,) how many boxes there were to find.
+    """
+    hits, misses = np.flatnonzero(correct), np.flatnonzero(wrong)
+    label = labels[hits]
+    right = places_in_runs(label) + 1
+    earlier_classes = np.searchsorted(misses, np.searchsorted(labels, np.arange(len(objects))))
+    precision = right / (right + np.searchsorted(misses, hits) - earlier_classes[label])
+    # One running maximum from the end serves every class, once each is lowered under the last.
+    best = np.maximum.accumulate((precision - label)[::-1])[::-1] + label
+    reached = np.searchsorted(_RECALLS, right / objects[label], side='right')
+    newly_reached = reached - np.where(right > 1, np.roll(reached, 1), 0)
+    return np.bincount(label, best * newly_reached, len(objects)) / len(_RECALLS)
 
 
-def _curve(images: list[dict[str, Any]], level: int, objects: int) -> Curve:
-    scores = np.concatenate([each['dtScores'] for each in images])
-    correct = np.concatenate([each['dtMatches'][level] > 0 for each in images])
-    counted = np.concatenate([each['dtIgnore'][level] == 0 for each in images])
-    return Curve.from_matches(scores[counted], correct[counted], objects)
+def mean_ap(ap: np.ndarray, objects: np.ndarray) -> float:
+    """The mean over the classes that have something to find."""
+    return float(ap[objects > 0].mean()) if objects.any() else _UNDEFINED
 
 
-def _as_coco(results: Sequence[ImageResult], num_classes: int) -> tuple[COCO, COCO]:
-    labelled, found = [], []
-    for image, result in enumerate(results):
-        truth = result.truth
-        # pycocotools ignores only crowds, and boxes whose area is out of range. A difficult box is
-        # given such an area: as a crowd, it would also excuse every small mistake inside it.
-        areas = np.where(truth.ignored, -1.0, truth.areas)
-        for box, label, crowd, area in zip(
-            to_xywh(truth.boxes).tolist(), truth.labels.tolist(), truth.crowd.tolist(), areas
-        ):
-            labelled.append(
-                dict(image_id=image, category_id=label, bbox=box, area=area, iscrowd=int(crowd))
-            )
-        for box, label, value in zip(
-            to_xywh(result.boxes).tolist(), result.labels.tolist(), result.scores.tolist()
-        ):
-            found.append(
-                dict(image_id=image, category_id=label, bbox=box, area=box[2] * box[3], score=value)
-            )
-    return _index(labelled, len(results), num_classes), _index(found, len(results), num_classes)
+def _verdicts(
+    ranked: Pairs, iou: float, crowd: np.ndarray, ignored: np.ndarray, in_range: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which detections are correct, and which are wrong."""
+    matches = first_come(ranked[ranked.iou >= min(iou, _HIGHEST_IOU)], crowd)
+    correct = marked(matches.detections[~ignored[matches.boxes]], len(in_range))
+    return correct, in_range & ~marked(matches.detections, len(in_range))
 
 
-def _index(boxes: list[dict[str, Any]], num_images: int, num_classes: int) -> COCO:
-    for number, box in enumerate(boxes, start=1):  # pycocotools reads id 0 as "no match".
-        box['id'] = number
-    coco = COCO()
-    dataset: Any = dict(
-        images=[dict(id=image) for image in range(num_images)],
-        categories=[dict(id=label) for label in range(num_classes)],
-        annotations=boxes,
-    )
-    coco.dataset = dataset
-    coco.createIndex()
-    return coco
+def _curves(
+    found: Found, correct: np.ndarray, wrong: np.ndarray, objects: np.ndarray
+) -> dict[int, Curve]:
+    counted = np.flatnonzero(correct | wrong)
+    by_class = np.split(counted, np.searchsorted(found.labels[counted], range(1, len(objects))))
+    return {
+        label: Curve.from_matches(found.scores[rows], correct[rows], objects[label])
+        for label, rows in enumerate(by_class)
+        if objects[label]
+    }

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from helpers.scoring import A, B, C, evaluate, sample
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
 from mmengine.evaluator import Evaluator
@@ -13,32 +14,6 @@ from retina_plugin.evaluation import RetinaMetric, evaluation_of
 from retina_plugin.evaluation.confusion import confusion_matrix
 from retina_plugin.evaluation.curves import Curve
 from retina_plugin.evaluation.records import result_of
-
-A, B, C = [0, 0, 40, 40], [100, 0, 140, 40], [200, 0, 240, 40]
-
-
-def sample(labelled, found, image=0, dtype=torch.float32):
-    """`labelled` holds (box, label, extra keys...) and `found` holds (box, label, score)."""
-    return dict(
-        img_id=image,
-        ori_shape=(400, 400),
-        instances=[
-            dict(bbox=box, bbox_label=label, ignore_flag=0) | dict(*extra)
-            for box, label, *extra in labelled
-        ],
-        pred_instances=dict(
-            bboxes=torch.tensor([each[0] for each in found], dtype=dtype).reshape(-1, 4),
-            labels=torch.tensor([each[1] for each in found], dtype=torch.long),
-            scores=torch.tensor([each[2] for each in found], dtype=dtype),
-        ),
-    )
-
-
-def evaluate(samples, classes=('cat', 'dog'), kind=RetinaMetric, meta=(), **options):
-    metric = kind(**options)
-    metric.dataset_meta = dict(meta, classes=classes)
-    metric.process({}, samples)
-    return {key.removeprefix('coco/'): v for key, v in metric.evaluate(len(samples)).items()}
 
 
 def noisy_samples(seed):
@@ -159,8 +134,30 @@ def test_report_keeps_class_names_as_text(tmp_path, monkeypatch):
     found = [(A, 0, 0.75), (C, 0, 0.25), (B, 1, 0.5)]
     evaluate([sample([(A, 0), (B, 1), (C, 1)], found)], classes, report_dir=tmp_path / 'new')
     rows = [[cell.strip() for cell in line.split('|')[1:-1]] for line in logged[0].splitlines()]
-    assert [classes[0], '1', '1.000', '1.000', '0.500', '1.000', '1.000', '1.000'] in rows
-    assert [classes[1], '2', '0.505', '0.505', '0.500', '1.000', '0.500', '0.667'] in rows
+    assert [
+        classes[0],
+        '1',
+        '1.000',
+        '1.000',
+        '0.500',
+        '1.000',
+        '1.000',
+        '1.000',
+        '1',
+        '0.00',
+    ] in rows
+    assert [
+        classes[1],
+        '2',
+        '0.505',
+        '0.505',
+        '0.500',
+        '1.000',
+        '0.500',
+        '0.667',
+        '1',
+        '1.00',
+    ] in rows
     for name in ('pr_curves.png', 'confusion_matrix.png'):
         assert np.asarray(Image.open(tmp_path / 'new' / name)).std() > 10
 

@@ -1,0 +1,74 @@
+"""A whole data set's labelled boxes and detections as columns, so that work follows the boxes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from retina_plugin.evaluation.records import ImageResult, Truth
+
+_NO_BOXES, _NO_LABELS = np.zeros((0, 4)), np.zeros(0, dtype=np.int64)
+_NO_TRUTH = Truth(_NO_BOXES, _NO_LABELS, _NO_LABELS > 0, _NO_LABELS > 0, np.zeros(0))
+_EMPTY = ImageResult(0, _NO_TRUTH, _NO_BOXES, np.zeros(0), _NO_LABELS)
+
+
+@dataclass(frozen=True)
+class Labelled(Truth):
+    """Every image's `Truth`, end to end. `images` holds each box's place in the results."""
+
+    images: np.ndarray
+
+
+@dataclass(frozen=True)
+class Found:
+    """Every detection, by class and then best first. Equal scores keep their order."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+    images: np.ndarray
+
+
+def as_columns(
+    results: Sequence[ImageResult], max_detections: int | None = None
+) -> tuple[Labelled, Found]:
+    """What is scored in `results`: nothing of a class that an image's data set doesn't label,
+    and at most `max_detections` of a class in an image.
+    """
+    results = results or [_EMPTY]
+    truths = _joined([each.truth for each in results], [each.name for each in fields(Truth)])
+    found = _joined(results, ['boxes', 'scores', 'labels'])
+    order = np.lexsort((-found['scores'], found['labels']))
+    order = order[_scored(results, found)[order]]
+    if max_detections is not None:
+        groups = found['labels'][order] * len(results) + found['images'][order]
+        by_group = np.argsort(groups, kind='stable')
+        order = order[np.sort(by_group[places_in_runs(groups[by_group]) < max_detections])]
+    kept = _scored(results, truths)
+    return (
+        Labelled(**{name: column[kept] for name, column in truths.items()}),
+        Found(**{name: column[order] for name, column in found.items()}),
+    )
+
+
+def places_in_runs(values: np.ndarray) -> np.ndarray:
+    """For sorted `values`, how many equal ones come before each."""
+    return np.arange(len(values)) - np.searchsorted(values, values)
+
+
+def _joined(records: Sequence[Any], names: list[str]) -> dict[str, np.ndarray]:
+    columns = {name: np.concatenate([getattr(each, name) for each in records]) for name in names}
+    images = np.repeat(np.arange(len(records)), [len(each.labels) for each in records])
+    return columns | {'images': images}
+
+
+def _scored(results: Sequence[ImageResult], columns: dict[str, np.ndarray]) -> np.ndarray:
+    """Whether each row's class is labelled in its image."""
+    kinds: dict[tuple[int, ...], int] = {}  # As few as there are data sets.
+    kind_of = np.array([kinds.setdefault(each.unlabelled, len(kinds)) for each in results])
+    scored = np.ones(len(columns['labels']), dtype=bool)
+    for unlabelled, kind in kinds.items():
+        if unlabelled:
+            scored &= (kind_of[columns['images']] != kind) | ~np.isin(columns['labels'], unlabelled)
+    return scored
