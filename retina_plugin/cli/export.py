@@ -2,8 +2,10 @@
 
 import argparse
 
-from retina_plugin.cli.options import positive_int
-from retina_plugin.export.writing import export_onnx
+from retina_plugin.cli.options import add_data_options, data_options, positive_int
+from retina_plugin.export.writing import export_model
+
+_OPTIONS = ('config', 'no_nms', 'class_agnostic', 'max_detections', 'shape', 'int8', 'data')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,18 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--no-nms', action='store_true', help='give the candidates, for a runtime with its own NMS')
     add('--class-agnostic', action='store_true', help='let a box suppress other classes too')
     add('--max-detections', type=positive_int, metavar='N', help='the cap for an image')
+    add('--shape', type=int, nargs=2, metavar=('H', 'W'), help='fix the height and width of input')
+    add('--int8', action='store_true', help='write a smaller, faster file of 8-bit integers')
+    add('--data', action='append', metavar='PATH', help='the data that calibrates and scores INT8')
+    add_data_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    agreement = export_onnx(
-        args.checkpoint,
-        args.out,
-        config=args.config,
-        nms=not args.no_nms,
-        class_agnostic=args.class_agnostic,
-        max_detections=args.max_detections,
-    )
-    print(
-        f'ONNX Runtime agrees with PyTorch on {agreement.boxes:,} boxes, to '
-        f'{agreement.pixels:.1g} pixels and {agreement.score:.1g} in score.\nWrote {args.out}'
-    )
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    print(export_model(args.checkpoint, args.out, **options, **data_options(args)))

@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torchvision.ops import box_iou
 
 from retina_plugin.errors import UserError
 from retina_plugin.export.graph import CANDIDATES, MIN_SCORE, describe_outputs
 from retina_plugin.predict.detections import Detections
-from retina_plugin.predict.onnx_network import open_session, require, run_session
+from retina_plugin.predict.onnx_network import fixed_shape, open_session, require, run_session
 from retina_plugin.predict.settings import Decoding, Settings
 from retina_plugin.predict.torch_network import TorchNetwork
 
-# (images, height, width). None is the traced size, and only one is a multiple of the stride.
+# (images, height, width). Neither is the traced size, and one is a multiple of the stride.
 _PROBES = ((2, 150, 203), (1, 224, 96))
 _PIXELS = 0.05  # How far a box's side may be from PyTorch's.
 _RELATIVE = 0.002  # And a score, as a share of it,
@@ -38,7 +39,7 @@ class Agreement:
 
 
 def check_graph(file: bytes, network: TorchNetwork, settings: Settings) -> Agreement:
-    """Run both on seeded images of several sizes.
+    """Run both on seeded images of several sizes, or of the one that the graph takes.
 
     Raises:
         UserError: They differ.
@@ -48,7 +49,8 @@ def check_graph(file: bytes, network: TorchNetwork, settings: Settings) -> Agree
     decoding = replace(settings.decoding, min_score=-1)
     rng = np.random.default_rng(0)
     gaps: list[np.ndarray] = []
-    for count, height, width in _PROBES:
+    shape = fixed_shape(session)
+    for count, height, width in [(1, *shape)] if shape else _PROBES:
         images = [_probe(rng, height, width) for _ in range(count)]
         candidates = found = run_session(session, images)
         if settings.has_nms:
@@ -82,18 +84,19 @@ def _opened_up(file: bytes) -> bytes:
 
 def _check_candidates(ours: Detections, best: Detections, every: Detections) -> np.ndarray:
     """Our scores must be PyTorch's best, and each box one of its own. Gives (N, 5) gaps."""
-    if not len(best) or not np.isfinite(best.boxes).all():
+    if not len(best) or not np.isfinite(every.boxes).all():
         raise UserError("The model's output is not finite, so its weights are damaged.")
     _expect(len(ours) == len(best), 'the number of candidates')
+    _expect(np.isfinite(ours.boxes).all(), 'the boxes')
     ranked = _score_units(np.sort(ours.scores)) - _score_units(np.sort(best.scores))
     _expect(np.abs(ranked).max() <= 1, 'the scores')
     gaps = []
     for label in np.unique(ours.labels):
         mine, theirs = ours.select(ours.labels == label), every.select(every.labels == label)
         _expect(len(theirs) > 0, 'the labels')
-        distance, nearest = torch.cdist(_points(mine), _points(theirs), p=np.inf).min(dim=1)
+        distance, nearest = KDTree(_points(theirs)).query(_points(mine), p=np.inf)
         _expect(bool(distance.max() <= 1), 'the boxes')
-        twins = theirs.select(nearest.numpy())
+        twins = theirs.select(nearest)
         gaps.append(np.abs(np.c_[mine.boxes - twins.boxes, mine.scores - twins.scores]))
     return np.concatenate(gaps)
 
@@ -102,9 +105,9 @@ def _score_units(scores: np.ndarray) -> np.ndarray:
     return np.log(scores + _SMALL_SCORE) / _RELATIVE
 
 
-def _points(found: Detections) -> torch.Tensor:
+def _points(found: Detections) -> np.ndarray:
     """(N, 5) box and score, in units of what each may differ by."""
-    return torch.from_numpy(np.c_[found.boxes / _PIXELS, _score_units(found.scores)])
+    return np.c_[found.boxes / _PIXELS, _score_units(found.scores)]
 
 
 def _check_nms(before: Detections, after: Detections, decoding: Decoding) -> None:

@@ -1,7 +1,6 @@
 """Building the ONNX graph: the network and its decoding traced from PyTorch, then NMS."""
 
-import io
-import warnings
+import json
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from mmdet.models.task_modules import AnchorGenerator, DeltaXYWHBBoxCoder
 from torch import Tensor, nn
 
 from retina_plugin.errors import UserError
+from retina_plugin.export.tracing import OPSET as OPSET
+from retina_plugin.export.tracing import trace
 from retina_plugin.ops.decode_graph import NO_LABEL, TopCandidates
-from retina_plugin.predict.onnx_network import INPUT, OUTPUTS, require
+from retina_plugin.predict.onnx_network import OUTPUTS, PAD_COLOR, Shape, require
 from retina_plugin.predict.settings import Settings
 
-OPSET = 17
 CANDIDATES = tuple(f'candidate_{name}' for name in OUTPUTS)
 MIN_SCORE = 'min_score'  # The constant in the graph that detections must score above.
 
@@ -91,8 +91,10 @@ class _Traced(nn.Module):
         return boxes, scores, labels
 
 
-def build_graph(model: Any, settings: Settings) -> Any:
+def build_graph(model: Any, settings: Settings, shape: Shape | None = None) -> Any:
     """The `onnx.ModelProto` of a RetinaNet on the CPU, with `settings` as its metadata.
+
+    With `shape` it takes one image of that height and width, and otherwise any batch.
 
     Raises:
         UserError: The graph can't do what some part or setting of the model does.
@@ -101,7 +103,7 @@ def build_graph(model: Any, settings: Settings) -> Any:
     _refuse_unsupported(model, settings)
     decoding = settings.decoding
     names = CANDIDATES if settings.has_nms else OUTPUTS
-    proto = onnx.load_from_string(_trace(_Traced(model, decoding.per_level).eval(), names))
+    proto = onnx.load_from_string(trace(_Traced(model, decoding.per_level).eval(), names, shape))
     rows = decoding.per_level * model.bbox_head.prior_generator.num_levels
     if settings.has_nms:
         rows = min(rows, decoding.max_detections)
@@ -109,41 +111,29 @@ def build_graph(model: Any, settings: Settings) -> Any:
         proto.graph.node.extend(nms.node)
         proto.graph.initializer.extend(nms.initializer)
     del proto.graph.output[:]
-    proto.graph.output.extend(describe_outputs(OUTPUTS, rows))
-    onnx.helper.set_model_props(proto, settings.to_metadata())
+    proto.graph.output.extend(describe_outputs(OUTPUTS, rows, 1 if shape else 'batch'))
+    padding = {PAD_COLOR: json.dumps(_pad_color(model.data_preprocessor))} if shape else {}
+    onnx.helper.set_model_props(proto, settings.to_metadata() | padding)
     onnx.checker.check_model(proto)
     return proto
 
 
-def describe_outputs(names: tuple[str, ...], rows: int | None) -> list[Any]:
+def describe_outputs(
+    names: tuple[str, ...], rows: int | None, batch: int | str = 'batch'
+) -> list[Any]:
     """The types and shapes of boxes, scores and labels that go by `names`."""
     onnx = require('onnx')
     kinds = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
-    shapes = ['batch', rows, 4], ['batch', rows], ['batch', rows]
+    shapes = [batch, rows, 4], [batch, rows], [batch, rows]
     return list(map(onnx.helper.make_tensor_value_info, names, kinds, shapes))
 
 
-def _trace(module: nn.Module, outputs: tuple[str, ...]) -> bytes:
-    file = io.BytesIO()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter('ignore')  # The check afterwards shows whether the trace holds.
-        try:
-            # The torch.export-based exporter takes seven times as long, and divides integers in
-            # float32, which picks the wrong anchor once a level has 2**24 scores.
-            torch.onnx.export(
-                module,
-                (torch.zeros(1, 3, 97, 130),),
-                file,  # type: ignore[arg-type]
-                dynamo=False,
-                opset_version=OPSET,
-                input_names=[INPUT],
-                output_names=list(outputs),
-                dynamic_axes={INPUT: {0: 'batch', 2: 'height', 3: 'width'}},
-            )
-        except RuntimeError as error:
-            reason = str(error).splitlines()[0]
-            raise UserError(f'PyTorch could not export this network: {reason}') from error
-    return file.getvalue()
+def _pad_color(prepare: Any) -> list[float]:
+    """The RGB that normalising turns into the value that the model's batches were padded with."""
+    color = torch.full((3,), float(prepare.pad_value))
+    if prepare._enable_normalize:
+        color = color * prepare.std.flatten() + prepare.mean.flatten()
+    return (color if prepare._channel_conversion else color.flip(0)).tolist()
 
 
 def _nms_text(settings: Settings, rows: int) -> str:

@@ -1,8 +1,10 @@
 """An exported file, run by ONNX Runtime."""
 
 import importlib
+import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +19,8 @@ from retina_plugin.predict.settings import Decoding, Settings
 
 INPUT = 'images'
 OUTPUTS = ('boxes', 'scores', 'labels')
+PAD_COLOR = 'pad_color'  # The metadata key that a file of fixed shape adds.
+Shape = tuple[int, int]  # Height and width.
 
 
 def require(name: str) -> ModuleType:
@@ -41,12 +45,22 @@ def open_session(model: bytes, device: str | None = None) -> Any:
     return runtime.InferenceSession(model, options, providers=providers)
 
 
+def fixed_shape(session: Any) -> Shape | None:
+    """The only size of image that a session takes, if it takes only one."""
+    height, width = session.get_inputs()[0].shape[2:]
+    return (height, width) if isinstance(height, int) else None
+
+
+def as_batch(images: Sequence[np.ndarray]) -> np.ndarray:
+    """The graph's input, from (H, W, 3) RGB images of one size."""
+    return np.stack(images).transpose(0, 3, 1, 2).astype(np.float32, order='C')
+
+
 def run_session(
     session: Any, images: Sequence[np.ndarray], outputs: Sequence[str] = OUTPUTS
 ) -> list[Detections]:
     """Feed (H, W, 3) RGB images of one size, and leave out the rows that are only padding."""
-    batch = np.stack(images).transpose(0, 3, 1, 2).astype(np.float32, order='C')
-    found = map(Detections, *session.run(list(outputs), {INPUT: batch}))
+    found = map(Detections, *session.run(list(outputs), {INPUT: as_batch(images)}))
     return [each.select(each.labels != NO_LABEL) for each in found]
 
 
@@ -69,10 +83,33 @@ class OnnxNetwork:
             raise UserError(f'{path} is damaged or is not an ONNX model: {error}') from error
         metadata = self.session.get_modelmeta().custom_metadata_map
         self.settings = Settings.from_metadata(metadata, str(path))
+        self.shape = fixed_shape(self.session)
+        try:
+            self._pad_color = self.shape and np.reshape(json.loads(metadata[PAD_COLOR]), 3) + 0.0
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f'{path} has a fixed shape but no {PAD_COLOR}. Export it again with --shape.'
+            ) from error
 
     def __call__(self, images: Sequence[np.ndarray], decoding: Decoding) -> list[Detections]:
         """Candidates, or detections if the file has NMS, in each image's own pixels."""
-        found = run_session(self.session, images)
+        found = (
+            list(map(self._run_fixed, images)) if self.shape else run_session(self.session, images)
+        )
         if any(each.labels.max(initial=0) >= len(self.settings.classes) for each in found):
             raise UserError("The ONNX file's metadata names too few classes. Export it again.")
         return [each.select(each.scores > decoding.min_score) for each in found]
+
+    def padded(self, image: np.ndarray) -> np.ndarray:
+        """A resized image, filled out to the file's shape on the right and below if it has one."""
+        if self.shape is None:
+            return image
+        canvas = np.full((*self.shape, 3), self._pad_color, np.float32)
+        canvas[: image.shape[0], : image.shape[1]] = image
+        return canvas
+
+    def _run_fixed(self, image: np.ndarray) -> Detections:
+        (found,) = run_session(self.session, [self.padded(image)])
+        corner = np.array(image.shape[1::-1], np.float32)
+        found = found.select((found.boxes[:, :2] < corner).all(axis=1))
+        return replace(found, boxes=np.minimum(found.boxes, np.tile(corner, 2)))
