@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from retina_plugin.errors import UserError
 from retina_plugin.export.tracing import OPSET as OPSET
 from retina_plugin.export.tracing import trace
+from retina_plugin.models.torchvision_anchors import TorchvisionAnchors
 from retina_plugin.ops.decode_graph import NO_LABEL, TopCandidates
 from retina_plugin.predict.onnx_network import OUTPUTS, PAD_COLOR, Shape, require
 from retina_plugin.predict.settings import Settings
@@ -83,7 +84,11 @@ class _Traced(nn.Module):
         height, width, step = images.shape[2], images.shape[3], prepare.pad_size_divisor
         right, below = ((side + step - 1) // step * step - side for side in (width, height))
         padded = F.pad(images, (0, right, 0, below), value=prepare.pad_value)
-        boxes, scores, labels = self.decode(*self.model.bbox_head(self.model.extract_feat(padded)))
+        logits, deltas = self.model.bbox_head(self.model.extract_feat(padded))
+        anchors, strides = self.model.bbox_head.prior_generator, None
+        if isinstance(anchors, TorchvisionAnchors):
+            strides = anchors.strides_at([level.shape[-2:] for level in logits])
+        boxes, scores, labels = self.decode(logits, deltas, strides)
         if self.clip:
             sides: list[Any] = [width, height, width, height]  # While tracing, sizes are tensors.
             limits = torch.stack(sides).float()
@@ -160,7 +165,7 @@ def _refuse_unsupported(model: Any, settings: Settings) -> None:
         (head.prior_generator, AnchorGenerator),
         (head.bbox_coder, DeltaXYWHBBoxCoder),
     ):
-        if type(part) is not kind:
+        if type(part) not in (kind, TorchvisionAnchors):
             raise UserError(f'export follows {kind.__name__}, not {type(part).__name__}.')
     for name, used in (
         ('use_sigmoid=False', not head.use_sigmoid_cls),

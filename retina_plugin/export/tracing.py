@@ -73,7 +73,8 @@ class _PlainResampling(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.interpolate and kwargs['antialias'] and kwargs['mode'] == 'bicubic':
+        smooth = func is F.interpolate and kwargs['antialias'] and kwargs['mode'] == 'bicubic'
+        if smooth and kwargs['size'] is not None:
             rows, columns = map(_bicubic_weights, args[0].shape[2:], kwargs['size'])
             return rows @ args[0] @ columns.T
         return func(*args, **kwargs)

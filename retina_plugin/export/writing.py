@@ -60,8 +60,9 @@ def export_model(
         raise UserError('Data is read only for --int8. To score a float file, use `retina test`.')
     for library in ('onnx', 'onnxruntime'):
         require(library)
-    inputs = checkpoint, config
-    with Outputs(out.parent, 'export', [out.name], inputs=inputs, earlier=_is_export(out)):
+    # An earlier export, even one copied here, stays in use until the new file is ready.
+    names = [] if _is_export(out) else [out.name]
+    with Outputs(out.parent, 'export', names, inputs=(checkpoint, config)) as outputs:
         network = TorchNetwork(checkpoint, config, 'cpu')
         decoding = network.settings.decoding.changed(class_agnostic, max_detections)
         settings = replace(network.settings, decoding=decoding, has_nms=not no_nms)
@@ -74,7 +75,7 @@ def export_model(
         if trial:
             graph, before, after = trial.run(graph)
             warnings += int8_warnings(before, after)
-        with atomic_write(out) as file:
+        with atomic_write(outputs.add(out.name)) as file:
             file.write(graph)
     return Exported(out, agreement, fixed, before, after, tuple(warnings))
 

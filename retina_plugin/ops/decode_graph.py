@@ -49,11 +49,18 @@ class TopCandidates(nn.Module):
         self.means, self.stds = torch.tensor(means).float(), torch.tensor(stds).float()
         self.num_classes, self.per_level = num_classes, per_level
 
-    def forward(self, logits: Sequence[Tensor], deltas: Sequence[Tensor]) -> Candidates:
-        """Decode each level's (N, A * C, H, W) logits and (N, A * 4, H, W) deltas."""
-        levels = [
-            self._level(*each) for each in zip(logits, deltas, self.base_anchors, self.strides)
-        ]
+    def forward(
+        self,
+        logits: Sequence[Tensor],
+        deltas: Sequence[Tensor],
+        strides: Sequence[tuple[int, int]] | None = None,
+    ) -> Candidates:
+        """Decode each level's (N, A * C, H, W) logits and (N, A * 4, H, W) deltas.
+
+        Give `strides` for anchors whose spacing depends on the input's size.
+        """
+        by_level = zip(logits, deltas, self.base_anchors, strides or self.strides)
+        levels = [self._level(*each) for each in by_level]
         return Candidates(*(torch.cat(parts, dim=1) for parts in zip(*levels)))
 
     def _level(

@@ -153,10 +153,11 @@ def test_the_check_catches_a_wrong_graph(folder, constant, factor, message):
 
 def test_a_failed_check_leaves_the_earlier_file(tmp_path, folder, monkeypatch, capsys):
     monkeypatch.setattr(onnx_graph, '_NMS', onnx_graph._NMS.replace('{iou}', '0.9'))
-    (tmp_path / 'model.onnx').write_text('earlier')
+    shutil.copy(folder / 'model.onnx', tmp_path)
+    earlier = (tmp_path / 'model.onnx').read_bytes()
     assert export(folder / 'model.pth', tmp_path / 'model.onnx') == 1
     assert 'disagree' in capsys.readouterr().err
-    assert (tmp_path / 'model.onnx').read_text() == 'earlier'
+    assert (tmp_path / 'model.onnx').read_bytes() == earlier
 
 
 @pytest.mark.parametrize(
