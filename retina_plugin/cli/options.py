@@ -32,6 +32,20 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--class-field', metavar='NAME', help='the CSV column or GeoJSON property with the class'
     )
+    parser.add_argument(
+        '--fully-labelled',
+        action='store_true',
+        help='of several data sets, one with no box of a class has no object of that class',
+    )
+    parser.add_argument(
+        '--rename',
+        action='append',
+        metavar='OLD=NEW',
+        help='rename a class; repeat it, and give classes one name to merge them',
+    )
+    parser.add_argument(
+        '--leave-out', action='append', metavar='CLASS', help='leave a class out; may be repeated'
+    )
 
 
 def data_options(args: argparse.Namespace) -> dict[str, Any]:

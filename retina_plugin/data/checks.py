@@ -1,17 +1,15 @@
 """The quick checks before step 1."""
 
 import logging
-import os
 from collections.abc import Collection, Iterable, Sequence
-from functools import cache
 from itertools import combinations
 
 import numpy as np
 from mmengine.logging import print_log
 
 from retina_plugin.data.findings import Findings, Severity
-from retina_plugin.data.loading import DataSet
-from retina_plugin.data.records import Kind, Split
+from retina_plugin.data.records import Kind
+from retina_plugin.data.splits import DataSet, real_paths
 from retina_plugin.errors import UserError
 
 _LOST = ('missing_image', 'damaged_image')
@@ -46,7 +44,7 @@ def examine(data: DataSet, splits: Sequence[str], unscored: Collection[str] = ()
         counts = np.bincount(boxes.label[boxes.kind == Kind.OBJECT], minlength=len(data.classes))
         unseen = [name for name, count in zip(data.classes, counts) if not count]
         findings.add_many('untrained_class', None, len(unseen), map(repr, unseen))
-    files = {name: _real_paths(split) for name, split in data.given.items()}
+    files = {name: set(real_paths(split)) for name, split in data.given.items()}
     for first, second in combinations(files, 2):
         shared = sorted(files[first] & files[second])
         examples = (f'{path} is also in {first}' for path in shared)
@@ -60,28 +58,36 @@ def obstacle(data: DataSet, name: str, needs_boxes: bool = True) -> str | None:
         split = data.split(name)
     except UserError as error:
         return str(error)
-    given = data.given_name(name)
-    lost = [one for one in data.findings if one.kind in _LOST and one.split == given]
-    count, kept = sum(finding.count for finding in lost), len(data.given[given])
-    if count > kept:  # Then the folder is wrong, or the download unfinished.
-        examples = '; '.join(example for finding in lost for example in finding.examples[:3])
-        return (
-            f'{count:,} of the {count + kept:,} images of {data.path} ({given}) are missing or '
-            f'damaged, such as {examples}. If they are elsewhere, give their folder with --images.'
-        )
+    for part in data.parts:
+        if problem := _lost_images(part, part.given_name(name)):
+            return problem
     if (split.boxes.kind == Kind.OBJECT).any() or (len(split) and not needs_boxes):
         return None
-    if name == 'val' and data.seeded_from:
+    if name == 'val' and all(part.seeded_from for part in data.parts):
         return (
             f'{data.path} has too few images with objects to hold any out for validation. '
             'Add some, or give --val-data.'
         )
+    given = data.given_name(name)
     return f'{data.path} has no usable boxes in its {given} split ({len(split):,} images).'
+
+
+def _lost_images(data: DataSet, given: str) -> str | None:
+    """With most images lost, the folder is wrong or the download unfinished."""
+    lost = [one for one in data.findings if one.kind in _LOST and one.split == given]
+    count, kept = sum(finding.count for finding in lost), len(data.given.get(given, ()))
+    if count <= kept:
+        return None
+    examples = '; '.join(example for finding in lost for example in finding.examples[:3])
+    return (
+        f'{count:,} of the {count + kept:,} images of {data.path} ({given}) are missing or '
+        f'damaged, such as {examples}. If they are elsewhere, give their folder with --images.'
+    )
 
 
 def log_findings(data: DataSet, findings: Findings, splits: Sequence[str]) -> None:
     """Write what bears on `splits` to MMEngine's log. Errors are left to whoever raises them."""
-    wanted = {None, *map(data.given_name, splits)}
+    wanted = {None, *splits, *(part.given_name(name) for part in data.parts for name in splits)}
     data.logged.update(splits)
     for finding in findings:
         moot = finding.kind == 'seeded_split' and not {'train', 'val'}.intersection(splits)
@@ -89,9 +95,3 @@ def log_findings(data: DataSet, findings: Findings, splits: Sequence[str]) -> No
             warning = finding.severity is Severity.WARNING
             text = finding.describe(10 if warning else 2)
             print_log(text, logger='current', level=logging.WARNING if warning else logging.INFO)
-
-
-def _real_paths(split: Split) -> set[str]:
-    real_folder = cache(os.path.realpath)
-    parts = map(os.path.split, split.images.path)
-    return {os.path.join(real_folder(folder), name) for folder, name in parts}
