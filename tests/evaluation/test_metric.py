@@ -162,11 +162,14 @@ def test_report_keeps_class_names_as_text(tmp_path, monkeypatch):
         assert np.asarray(Image.open(tmp_path / 'new' / name)).std() > 10
 
 
-def test_detections_are_written_under_the_data_sets_ids(tmp_path):
+@pytest.mark.parametrize('image', [17, '007'])
+def test_detections_are_written_under_the_data_sets_ids(tmp_path, image):
     options = dict(format_only=True, outfile_prefix=tmp_path / 'out')
-    assert not evaluate([sample([], [(B, 1, 0.5)], 17)], meta=dict(category_ids=[3, 9]), **options)
+    assert not evaluate(
+        [sample([], [(B, 1, 0.5)], image)], meta=dict(category_ids=[3, 9]), **options
+    )
     assert json.loads((tmp_path / 'out.bbox.json').read_text()) == [
-        dict(image_id=17, bbox=[100, 0, 40, 40], score=0.5, category_id=9)
+        dict(image_id=image, bbox=[100, 0, 40, 40], score=0.5, category_id=9)
     ]
 
 
