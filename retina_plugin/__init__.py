@@ -1,22 +1,38 @@
 """RetinaNet and focal loss for MMDetection. Importing this package registers every part."""
 
-from typing import TYPE_CHECKING, Any
+import inspect
+from types import ModuleType
 
 from retina_plugin import compat  # isort: skip  (mmdet can't be imported before this)
-from retina_plugin import aliases, data, engine, evaluation, models
+from retina_plugin import aliases, api, data, engine, evaluation, export, models
+from retina_plugin.about import VERSION as __version__
+from retina_plugin.api import evaluate, train
 from retina_plugin.config.catalog import config_path
+from retina_plugin.errors import UserError
+from retina_plugin.predict import Detector
 
-if TYPE_CHECKING:
-    from retina_plugin.predict import Detector
+__all__ = [
+    'Detector',
+    'UserError',
+    '__version__',
+    'compat',
+    'config_path',
+    'data',
+    'engine',
+    'evaluate',
+    'evaluation',
+    'export',
+    'models',
+    'train',
+]
 
+
+class _CallablePackage(ModuleType):
+    """`retina_plugin.export` names a subpackage as well as a call, so the one object is both."""
+
+    __call__ = staticmethod(api.export)
+    __signature__ = inspect.signature(api.export)
+
+
+export.__class__, export.__doc__ = _CallablePackage, api.export.__doc__
 aliases.install()
-
-__all__ = ['Detector', 'compat', 'config_path', 'data', 'engine', 'evaluation', 'models']
-
-
-def __getattr__(name: str) -> Any:
-    if name == 'Detector':
-        from retina_plugin.predict import Detector
-
-        return Detector
-    raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

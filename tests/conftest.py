@@ -1,10 +1,15 @@
+import os
+
 import pytest
 import torch
+from mmengine.device import utils as mmengine_device
 from mmengine.registry import init_default_scope
 
 import retina_plugin  # noqa: F401  (mmdet.models can't be imported without it)
 
 torch.set_num_threads(1)  # The tests run in parallel, and their tensors are small.
+
+HAS_GPU, VISIBLE = torch.cuda.is_available(), os.environ.get('CUDA_VISIBLE_DEVICES')
 
 TINY = """
 _base_ = 'retina_plugin::retinanet_r18_fpn_focal_small.py'
@@ -20,6 +25,28 @@ train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 """
+
+
+def pytest_configure(config):
+    config.addinivalue_line('markers', 'gpu: needs a GPU, and has it as the default device')
+
+
+@pytest.fixture(scope='session', autouse=True)
+def on_the_cpu():
+    """Tests run on the CPU, as do the processes that they start, unless they ask for 'cuda'."""
+    mmengine_device.DEVICE = 'cpu'
+    if HAS_GPU:
+        torch.cuda.init()  # Once it is open, hiding it affects only other processes.
+        os.environ['CUDA_VISIBLE_DEVICES'] = ''
+
+
+@pytest.fixture(autouse=True)
+def gpu_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker('gpu'):
+        if not HAS_GPU:
+            pytest.skip('needs a GPU')
+        monkeypatch.setattr(mmengine_device, 'DEVICE', 'cuda')
+        monkeypatch.setenv('CUDA_VISIBLE_DEVICES', VISIBLE or '0')
 
 
 @pytest.fixture(scope='session')

@@ -6,13 +6,14 @@ from pathlib import Path
 from mmengine import DefaultScope
 from mmengine.device import get_device
 from mmengine.logging import MMLogger
-from rich.console import Console
-from rich.progress import track
 
-from retina_plugin.cli.options import add_data_options, data_options, positive_int
+from retina_plugin.cli.options import data_options, positive_int
+from retina_plugin.cli.run_options import add_data_flags
+from retina_plugin.compat.device import use_device
 from retina_plugin.config.catalog import load_config
+from retina_plugin.data.progress import progress
 from retina_plugin.experiments import figures, margins
-from retina_plugin.files import write_json
+from retina_plugin.files import Outputs, write_json
 from retina_plugin.modelfile.file import load_model, model_from_checkpoint
 
 
@@ -20,24 +21,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add('checkpoint', help='a model.pth, or any checkpoint with --config')
     add('--config', help='the config of a stock checkpoint')
-    add('--data', required=True, metavar='PATH', help="a data set, or 'demo'")
-    add_data_options(parser)
+    add_data_flags(parser, required=True)
     add('--split', default='val', help='default: val')
     add('--max-images', type=positive_int, default=500, metavar='N', help='default: 500')
+    add('--device', help='as for `retina train`')
     add('--out', type=Path, default=Path('work_dirs/analysis'), metavar='DIR')
 
 
 def run(args: argparse.Namespace) -> None:
     MMLogger.get_current_instance().setLevel('WARNING')
+    names = ['analysis.json', 'loss_curves.png', 'cumulative_loss.png', 'initial_shares.png']
+    inputs = [args.checkpoint, args.config, *args.data]
+    earlier = all((args.out / name).exists() for name in names)
+    with (
+        use_device(args.device),
+        Outputs(args.out, 'analyze', names, inputs=inputs, earlier=earlier),
+    ):
+        _analyze(args)
+
+
+def _analyze(args: argparse.Namespace) -> None:
     if args.config:
         model = model_from_checkpoint(load_config(args.config), args.checkpoint)
     else:
         model = load_model(args.checkpoint)
     with DefaultScope.overwrite_default_scope('mmdet'):
-        source = dict(data_root=args.data, split=args.split, **data_options(args))
+        source = dict(
+            data_root=args.data,
+            split=args.split,
+            **data_options(args),
+        )
         data = margins.labelled_images(model, **source)
         count = min(args.max_images, len(data))
-        steps = track(range(count), 'Scoring', console=Console(stderr=True), transient=True)
+        steps = progress('Scoring', range(count))
         found = margins.collect(model, (data[i * len(data) // count] for i in steps), get_device())
 
     figures.draw_loss_curves(args.out / 'loss_curves.png')

@@ -1,7 +1,6 @@
 """Compare configs by size, speed, memory and AP, or train a sweep over settings and seeds."""
 
 import argparse
-import platform
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +9,13 @@ import torch
 from mmengine import DictAction
 from mmengine.logging import MMLogger
 
-from retina_plugin.cli.options import add_data_options, data_options, positive_int
+from retina_plugin.cli.options import data_options, positive_int
+from retina_plugin.cli.run_options import add_data_flags
+from retina_plugin.compat.device import describe_device, use_device
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.errors import UserError
 from retina_plugin.experiments import costs, runs, table, variants
-from retina_plugin.files import atomic_write, write_json
+from retina_plugin.files import Outputs, atomic_write, write_json
 from retina_plugin.modelfile.file import trained_image_size
 
 
@@ -24,8 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         'configs', nargs='+', metavar='CONFIG', help='paths, shipped names or mmdet::folder/file.py'
     )
     add('--checkpoints', nargs='+', metavar='FILE', help='a path or URL for each config, or -')
-    add('--data', metavar='PATH', help="a data set, or 'demo', to score and train on")
-    add_data_options(parser)
+    add_data_flags(parser)
     add('--split', help='the split to score checkpoints on (default: test, else val)')
     add('--train', action='store_true', help='train each row, and report validation AP')
     add('--seeds', nargs='+', type=int, default=[0], metavar='N', help='default: 0')
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--cfg-options', metavar='KEY=VALUE', help='settings for every row', **pairs)
     for flag in ('--epochs', '--batch-size', '--image-size'):
         add(flag, type=positive_int, metavar='N', help='as for `retina train`')
+    add('--device', help='as for `retina train`')
     add('--repeats', type=positive_int, default=5, metavar='N', help='timed steps (default: 5)')
     add('--no-costs', action='store_true', help='skip size, speed and memory')
     add('--work-dir', type=Path, default=Path('work_dirs/benchmark'), metavar='DIR')
@@ -55,6 +56,7 @@ def _rows_to_make(args: argparse.Namespace) -> list[tuple[variants.Variant, str 
         epochs=args.epochs,
         batch_size=args.batch_size,
         overrides=args.cfg_options or {},
+        device=args.device,
     )
     sweep = variants.read_sweep(args.sweep) if args.sweep else None
     rows: list[tuple[variants.Variant, str | None]] = []
@@ -73,7 +75,16 @@ def _rows_to_make(args: argparse.Namespace) -> list[tuple[variants.Variant, str 
 
 def run(args: argparse.Namespace) -> None:
     MMLogger.get_current_instance().setLevel('WARNING')
-    wanted, rows = _rows_to_make(args), []
+    wanted, names = _rows_to_make(args), ['benchmark.json', 'benchmark.md']
+    inputs = [*args.configs, *(args.checkpoints or ()), *(args.data or ())]
+    earlier = all((args.work_dir / name).exists() for name in names)
+    outputs = Outputs(args.work_dir, 'benchmark', names, inputs=inputs, earlier=earlier)
+    with use_device(args.device), outputs:
+        _compare(wanted, args)
+
+
+def _compare(wanted: list[tuple[variants.Variant, str | None]], args: argparse.Namespace) -> None:
+    rows = []
     for number, (variant, checkpoint) in enumerate(wanted, start=1):
         print(f'[{number}/{len(wanted)}] {variant.name}', file=sys.stderr)
         outcomes = []
@@ -85,10 +96,7 @@ def run(args: argparse.Namespace) -> None:
         cost = None if args.no_costs else costs.measure(variant.cfg, checkpoint, args.repeats)
         rows.append(table.make_row(variant.name, cost, outcomes))
 
-    if torch.cuda.is_available():
-        device = torch.cuda.get_device_name()
-    else:
-        device = f'{platform.machine()} CPU, {torch.get_num_threads()} threads'
+    device = describe_device()
     text = f'{table.markdown(rows)}\nOn {device}, with torch {torch.__version__}.\n'
     write_json(args.work_dir / 'benchmark.json', {'device': device, 'rows': rows})
     with atomic_write(args.work_dir / 'benchmark.md') as file:

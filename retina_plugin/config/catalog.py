@@ -6,7 +6,9 @@ from pathlib import Path
 from mmengine import Config
 
 from retina_plugin.compat.config_bases import CONFIG_DIR, resolve_base
-from retina_plugin.errors import UserError
+from retina_plugin.errors import UserError, nearest
+
+DEFAULT_CONFIG = 'retinanet_r18_fpn_focal_photo'
 
 
 def shipped_configs() -> list[str]:
@@ -30,7 +32,10 @@ def config_path(name: str | os.PathLike[str]) -> str:
         if name.removesuffix('.py') in (shipped, Path(shipped).name):
             return str(CONFIG_DIR / f'{shipped}.py')
     names = '\n  '.join(shipped_configs())
-    raise UserError(f'There is no config {name}. Give a path, or one of these:\n  {names}')
+    hint = nearest(name, shipped_configs())
+    if os.path.isdir(name):
+        hint = f' To train on that folder, write --data {name}.'
+    raise UserError(f'There is no config {name}.{hint} Give a path, or one of these:\n  {names}')
 
 
 def load_config(name: str | os.PathLike[str]) -> Config:

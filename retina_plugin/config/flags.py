@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from mmengine import Config, ConfigDict
@@ -11,20 +12,24 @@ from retina_plugin import data as datasets
 from retina_plugin.config import schedule
 from retina_plugin.config.lookup import dicts_in, inner_datasets, set_class_count, type_name
 from retina_plugin.errors import UserError
+from retina_plugin.files import StrPath
 
-_SIZE_KEYS = ('scale', 'scales', 'img_scale', 'size', 'crop_size')
+_SIZE_KEYS = ('scale', 'scales', 'img_scale', 'size', 'crop_size', 'width', 'height', 'max_size')
+
+
+def apply_run(cfg: Config, launcher: str) -> None:
+    """Set the launcher and, unless the config has its own, the runner and the work folder."""
+    cfg.launcher = launcher
+    cfg.setdefault('runner_type', 'RetinaRunner')
+    cfg.work_dir = cfg.get('work_dir') or os.path.join('work_dirs', Path(cfg.filename).stem)
 
 
 def apply_data(
-    cfg: Config,
-    path: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    images: str | None = None,
-    val_data: str | None = None,
-    split: str | None = None,
+    cfg: Config, path: StrPath | list[str], *, split: str | None = None, **options: Any
 ) -> str:
     """Point the loaders at a data set, and set classes, `num_classes` and evaluators from it.
+
+    `options` are the fields of `DataOptions`.
 
     Returns:
         The split that the test loader reads: `split`, else test if there is one, else val.
@@ -32,12 +37,13 @@ def apply_data(
     Raises:
         UserError: The data can't be read, or has no such split.
     """
-    source = dict(format=format, images=images, val_data=val_data)
-    data = datasets.load_data(os.fspath(path), **source)
+    root = path if isinstance(path, list) else os.fspath(path)
+    data = datasets.load_data(root, **options)
     if split is None:
         split = next(name for name in ('test', 'val', *data.splits) if name in data.splits)
     elif split not in data.splits:
-        raise UserError(f'{path} has no split {split!r}. Its splits are {", ".join(data.splits)}.')
+        names = ', '.join(data.splits)
+        raise UserError(f'{data.path} has no split {split!r}. Its splits are {names}.')
 
     for stage, name in (('train', 'train'), ('val', 'val'), ('test', split)):
         loader = cfg.get(f'{stage}_dataloader')
@@ -48,9 +54,9 @@ def apply_data(
         loader = cfg[f'{stage}_dataloader']
         dataset = ConfigDict(
             type='RetinaDataset',
-            data_root=os.fspath(path),
+            data_root=root,
             split=name,
-            **{key: value for key, value in source.items() if value is not None},
+            **{key: value for key, value in options.items() if value is not None},
             metainfo=dict(classes=list(data.classes)),
             pipeline=inner_datasets(loader['dataset'])[0]['pipeline'],
             test_mode=stage != 'train',

@@ -2,19 +2,35 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterable
+from typing import Any
 
 from tqdm import tqdm
 
 
-def progress(what: str, items: Iterable | None = None, total: int | None = None) -> tqdm:
+class _Bar(tqdm):
+    """A bar that leaves behind neither tqdm's watching thread nor its lock between processes."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
+
+
+def progress(
+    what: str, items: Iterable | None = None, total: int | None = None, **style: Any
+) -> tqdm:
     """Count through `items`, or through calls of `update`, on the first rank's stderr."""
-    return tqdm(
+    watched = sys.stderr.isatty() or 'ipykernel' in sys.modules
+    return _Bar(
         items,
         desc=what,
         total=total,
         unit='',
         delay=2,
-        mininterval=0.2 if sys.stderr.isatty() else 5,
+        miniters=1,
+        mininterval=0.2 if watched else 30,
         disable=os.environ.get('RANK', '0') != '0',
+        **style,
     )

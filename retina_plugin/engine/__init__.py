@@ -1,10 +1,11 @@
-"""Training and testing on MMEngine: the runner, its hooks, checkpoints, and flags as config."""
+"""Training and testing on MMEngine: the runner, its hooks, and checkpoints."""
 
 from retina_plugin.engine.checkpoints.hook import SafeCheckpointHook
 from retina_plugin.engine.hooks.best_model import BestModelHook
 from retina_plugin.engine.hooks.curves import CurvesHook
 from retina_plugin.engine.hooks.divergence import DivergenceHook
 from retina_plugin.engine.hooks.interrupt import InterruptHook
+from retina_plugin.engine.hooks.progress import ProgressHook
 from retina_plugin.engine.hooks.val_loss import ValLossHook
 from retina_plugin.engine.loops import ResumableEpochLoop, ResumableIterLoop
 from retina_plugin.engine.optim import GuardedAmpOptimWrapper, GuardedOptimWrapper
@@ -19,6 +20,7 @@ __all__ = [
     'GuardedOptimWrapper',
     'InterruptHook',
     'MergedGroupsConstructor',
+    'ProgressHook',
     'ResumableEpochLoop',
     'ResumableIterLoop',
     'RetinaRunner',

@@ -10,21 +10,18 @@ _LOG_FILE_ONLY = re.compile(
     r'\s*(-+\nSystem environment|Config:\n|Hooks will be executed|Distributed training is not used'
     r'|Exp name:|paramwise_options|\S+ is skipped since its requires_grad|Saving checkpoint at'
     r'|load model from:|Loads checkpoint by|"(FileClient|HardDiskBackend)"'
-    r'|(Epoch|Iter)\((val|test)\) +(\[\d+\])?\[(?P<last>\d+)/(?P=last)\]    '
-    r'|(Epoch|Iter)\((val|test)\) [][\d/ ]+eta: 0:00:[012])'  # Progress, with seconds to go.
+    r'|Schedule fitted to the run|(Epoch|Iter)\((train|val|test)\))'
 )
 
 
 class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         text = record.getMessage()
-        if text.startswith(('Epoch(', 'Iter(')):
-            text = re.sub(r'base_lr: \S+ |data_time: \S+ +|anchors_\w+: \S+ *', '', text).rstrip()
         return text if record.levelno < logging.WARNING else f'{record.levelname.lower()}: {text}'
 
 
 def shorten_console(logger: logging.Logger) -> None:
-    """Keep set-up details and time stamps off the console."""
+    """Keep set-up details, time stamps and each step's figures off the console."""
     for handler in logger.handlers:
         if not isinstance(handler, logging.FileHandler):
             handler.setFormatter(_Plain())

@@ -8,18 +8,24 @@ from mmdet.registry import DATASETS
 from mmengine import Config
 
 from retina_plugin import data as datasets
-from retina_plugin.config.lookup import class_counts, inner_datasets, type_name
+from retina_plugin.config.lookup import class_counts, dicts_in, inner_datasets, type_name
 from retina_plugin.errors import UserError
 
 
-def _configured(cfg: Config, stages: Sequence[str]) -> list[Any]:
-    loaders = (cfg.get(f'{stage}_dataloader') for stage in stages)
-    return [part for loader in loaders if loader for part in inner_datasets(loader['dataset'])]
+def _configured(cfg: Config, stages: Sequence[str]) -> list[tuple[str, Any]]:
+    """Each data set that these stages read, with its stage."""
+    loaders = {stage: cfg.get(f'{stage}_dataloader') for stage in stages}
+    return [
+        (stage, part)
+        for stage, loader in loaders.items()
+        if loader
+        for part in inner_datasets(loader['dataset'])
+    ]
 
 
 def require_data(cfg: Config, stages: Sequence[str]) -> None:
     """Raise a UserError that shows the `--data` choices, if the config's files aren't there."""
-    for dataset in _configured(cfg, stages):
+    for _, dataset in _configured(cfg, stages):
         if not isinstance(dataset.get('ann_file'), str) or dataset.get('backend_args'):
             continue
         path = os.path.join(dataset.get('data_root') or '', dataset['ann_file'])
@@ -27,28 +33,36 @@ def require_data(cfg: Config, stages: Sequence[str]) -> None:
             raise UserError(
                 f'The config reads {path}, which does not exist. Put the data there, or add one '
                 'of:\n'
-                '  --data PATH    your own data set: COCO, Pascal VOC, CSV or YOLO\n'
+                '  --data PATH    your own data set: COCO, Pascal VOC, CSV, YOLO or GeoJSON\n'
                 '  --data demo    a small data set drawn on the spot'
             )
 
 
 def preflight(cfg: Config, stages: Sequence[str]) -> None:
     """Run the data package's quick checks on the splits that these stages read."""
-    wanted: dict[tuple[Any, ...], list[str]] = {}
-    for dataset in _configured(cfg, stages):
-        if type_name(dataset) == 'RetinaDataset' and dataset.get('split'):
-            source = tuple(map(dataset.get, ('data_root', 'format', 'images', 'val_data')))
-            wanted.setdefault(source, []).append(dataset['split'])
-        elif type_name(dataset) == 'RetinaDataset':
-            DATASETS.build({**dataset, 'lazy_init': True}).preflight()
-    for (path, format, images, val_data), splits in wanted.items():
-        data = datasets.load_data(path, format=format, images=images, val_data=val_data)
-        datasets.preflight(data, splits)
+    wanted: dict[int, tuple[Any, list[str], list[str]]] = {}
+    for stage, dataset in _configured(cfg, stages):
+        if type_name(dataset) == 'RetinaDataset':
+            data, split = DATASETS.build({**dataset, 'lazy_init': True}).read()
+            _, splits, unscored = wanted.setdefault(id(data), (data, [], []))
+            splits.append(split)
+            if any(part.get('format_only') for part in dicts_in(cfg.get(f'{stage}_evaluator'))):
+                unscored.append(split)
+    for each in wanted.values():
+        datasets.preflight(*each)
 
 
 def classes_of(dataset: Any) -> list[str]:
     """A built data set's class names, in label order."""
-    return list(getattr(dataset, 'metainfo', {}).get('classes') or ())
+    metainfo = getattr(dataset, 'metainfo', {})
+    if isinstance(metainfo, list):  # A ConcatDataset whose parts differ.
+        if any(part.get('classes') != metainfo[0].get('classes') for part in metainfo):
+            raise UserError(
+                'The parts of the ConcatDataset have different classes. Give each the same '
+                'metainfo.classes, or repeat --data, which joins classes by name.'
+            )
+        metainfo = metainfo[0]
+    return list(metainfo.get('classes') or ())
 
 
 def require_class_count(model: Any, classes: Sequence[str]) -> None:

@@ -1,32 +1,41 @@
 """The runner behind `retina train` and `retina test`."""
 
 import copy
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mmengine import Config, DefaultScope, MessageHub, MMLogger, dist
+from mmengine import Config, MMLogger, dist
 from mmengine.device import get_device
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.optim import OptimWrapper
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
-from mmengine.visualization import Visualizer
 from torch import nn
 
+from retina_plugin.compat.device import describe_device, why_no_gpu
 from retina_plugin.compat.hub_weights import OTHER_WEIGHTS
+from retina_plugin.compat.process_state import forget_instances, stop_workers
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config import schedule
+from retina_plugin.config.classes import require_support, share_classes
 from retina_plugin.engine import data_checks, launch
 from retina_plugin.engine.checkpoints import resume
 from retina_plugin.engine.checkpoints.hook import SafeCheckpointHook
 from retina_plugin.engine.console import QuickConfig, shorten_console
 from retina_plugin.engine.hooks.interrupt import InterruptHook
+from retina_plugin.engine.hooks.progress import ProgressHook
 from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.errors import UserError
+from retina_plugin.files import Outputs
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.file import require_known_version, trained_image_size
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f'{number:,} {one if number == 1 else many}'
 
 
 # In MMEngine's own registry, because that is where stock tools/train.py looks.
@@ -63,14 +72,16 @@ class RetinaRunner(Runner):
             elif get_device() == 'cuda':
                 launch.require_own_gpu(self.launcher)
         super().setup_env(env_cfg)
-        # These are kept by name for the life of the process, so a second run would get the first's.
-        for kind in (DefaultScope, MessageHub, MMLogger):
-            for name in [name for name in kind._instance_dict if name.endswith(self.timestamp)]:
-                del kind._instance_dict[name]
-        for visualizer in Visualizer._instance_dict.values():
-            if type(visualizer) is not Visualizer:
-                type(visualizer)._instance_dict.clear()
-        Visualizer._instance_dict.clear()
+        forget_instances(self.timestamp)
+
+    @dist.master_only
+    def dump_config(self) -> None:
+        """Save the config beside the log, and in the work folder unless a file is in the way."""
+        name = Path(self.cfg.filename or f'{self.timestamp}.py').name
+        self.cfg.dump(Path(self.log_dir, name))
+        sources = self.cfg.text.splitlines()  # Among them, the paths of the config and its bases.
+        with suppress(UserError), Outputs(self.work_dir, 'config', [name], inputs=sources):
+            super().dump_config()
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
@@ -91,27 +102,43 @@ class RetinaRunner(Runner):
         data_checks.require_data(self.cfg, stages)
         self._open_checkpoint()
         data_checks.preflight(self.cfg, stages)
+        share_classes([self._train_dataloader, self._val_dataloader])
+        require_support(self.train_dataloader.dataset, bare_model(self))
         classes = data_checks.classes_of(self.train_dataloader.dataset)
         data_checks.require_class_count(self.cfg.get('model'), classes)
         self._fit_schedule()
+        others = f', in each of {self.world_size} processes' if self.distributed else ''
         self.logger.info(
-            f'Training on {len(self.train_dataloader.dataset)} images of {len(classes)} classes '
-            f'for {self.max_iters} steps, on {self.world_size} x {get_device()}. '
-            f'Full log: {self.logger.log_file}'
+            f'Training on {_count(len(self.train_dataloader.dataset), "image", "images")} of '
+            f'{_count(len(classes), "class", "classes")} for {self.max_iters:,} steps with seed '
+            f'{self.seed}, on {describe_device()}{others}. Full log: {self.logger.log_file}'
         )
+        if get_device() == 'cpu' and not self.cfg.get('device') and (why := why_no_gpu()):
+            self.logger.warning(why)
         try:
             return super().train()
         finally:
-            for hook in self.hooks:
-                if isinstance(hook, InterruptHook | SafeCheckpointHook):
-                    hook.release()
+            self._release()
+
+    def _release(self) -> None:
+        """Give up the signal handlers, the folder's lock, the progress bar and the workers."""
+        for hook in self.hooks:
+            if isinstance(hook, InterruptHook | SafeCheckpointHook | ProgressHook):
+                hook.release()
+        for loop in (self._train_loop, self._val_loop, self._test_loop):
+            stop_workers(getattr(loop, 'dataloader', None))
+        self.visualizer.close()
 
     def test(self) -> dict[str, Any]:
         data_checks.require_data(self.cfg, ('test',))
         data_checks.preflight(self.cfg, ('test',))
+        share_classes([self._test_dataloader])
         classes = data_checks.classes_of(self.test_dataloader.dataset)
         data_checks.require_class_count(self.cfg.get('model'), classes)
-        return super().test()
+        try:
+            return super().test()
+        finally:
+            self._release()
 
     def _open_checkpoint(self) -> None:
         """Read it before the loaders are built, as they need a resumed run's seed."""

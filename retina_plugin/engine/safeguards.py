@@ -19,6 +19,7 @@ _HOOKS = {
     'val_loss': dict(type='ValLossHook'),
     'best_model': dict(type='BestModelHook'),
     'curves': dict(type='CurvesHook'),
+    'progress': dict(type='ProgressHook'),
 }
 
 

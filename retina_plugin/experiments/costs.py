@@ -99,7 +99,7 @@ def _untrained(cfg: Config) -> Any:
 
 def seconds(work: Callable[[], object]) -> float:
     """The wall time of one call, including what it leaves queued on a GPU."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait = torch.cuda.synchronize if get_device() == 'cuda' else lambda: None
     wait()
     start = time.perf_counter()
     work()

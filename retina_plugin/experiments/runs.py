@@ -12,12 +12,11 @@ from pathlib import Path
 
 from mmengine import Config
 
+from retina_plugin.engine.running import DIVERGED
 from retina_plugin.errors import UserError
 from retina_plugin.experiments.variants import Variant
 from retina_plugin.files import atomic_write, write_json
 from retina_plugin.modelfile.stored_config import plain
-
-_DIVERGED = 'error: Training diverged'
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,8 @@ def train(variant: Variant, seed: int, work_dir: Path) -> Run:
     cfg.merge_from_dict({'randomness.seed': seed})
     settings, result = folder / 'settings.json', folder / 'result.json'
     wanted = json.loads(json.dumps(plain(cfg.to_dict())))
+    if not settings.exists() and any(folder.glob('*')):
+        raise UserError(f"{folder} holds files that are not a sweep's. Choose another --work-dir.")
     if settings.exists() and (keys := _differing(json.loads(settings.read_bytes()), wanted)):
         raise UserError(
             f'{folder} holds a run with other settings for {", ".join(keys)}. '
@@ -94,10 +95,10 @@ def _retina(command: str, cfg: Config, folder: Path, *arguments: str) -> bool:
     with atomic_write(config) as file:
         file.write(cfg.pretty_text.encode())
     line = [sys.executable, '-m', 'retina_plugin', command, str(config), *arguments]
+    earlier = set(folder.glob(f'*/{DIVERGED}'))
     with open(log, 'wb') as output:
         status = subprocess.call([*line, '--work-dir', str(folder)], stdout=output, stderr=output)
-    said = log.read_text(errors='replace')
-    if status and _DIVERGED not in said:
-        ending = '\n'.join(said.splitlines()[-8:])
+    if status and set(folder.glob(f'*/{DIVERGED}')) == earlier:
+        ending = '\n'.join(log.read_text(errors='replace').splitlines()[-8:])
         raise UserError(f'`retina {command}` stopped with status {status}. From {log}:\n{ending}')
     return not status

@@ -9,8 +9,10 @@ from typing import Any
 
 from mmengine import Config
 
-from retina_plugin.config import flags
+from retina_plugin.config.build import build_config
 from retina_plugin.config.catalog import load_config
+from retina_plugin.config.options import Options
+from retina_plugin.config.overrides import apply_overrides
 from retina_plugin.errors import UserError
 
 Sweep = Mapping[str, Mapping[str, Any]]  # Row name -> dotted config key -> value.
@@ -20,13 +22,14 @@ Sweep = Mapping[str, Mapping[str, Any]]  # Row name -> dotted config key -> valu
 class Setup:
     """What every variant shares. None leaves the config's own value."""
 
-    data: str | None = None
+    data: str | list[str] | None = None
     data_options: Mapping[str, Any] = field(default_factory=dict)
     split: str | None = None
     epochs: int | None = None
     batch_size: int | None = None
     image_size: int | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    device: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,26 +72,17 @@ def expand(
         (sweep or own or {'': {}}).items(), grid(values).items()
     ):
         name = ', '.join(part for part in (row, cell) if part)
-        cfg = _configured(copy.deepcopy(base), setup, [settings, more])
+        cfg = _configured(copy.deepcopy(base), setup, {**setup.overrides, **settings, **more})
         variants.append(Variant(Path(base.filename).stem + (f': {name}' if name else ''), cfg))
     return variants
 
 
-def _configured(cfg: Config, setup: Setup, changes: list[Mapping[str, Any]]) -> Config:
-    if setup.data:
-        flags.apply_data(cfg, setup.data, split=setup.split, **setup.data_options)
-    if setup.epochs:
-        flags.apply_epochs(cfg, setup.epochs)
-    if setup.batch_size:
-        cfg.train_dataloader.batch_size = setup.batch_size
-    size = setup.image_size
-    for change in (setup.overrides, *changes):
-        settings = copy.deepcopy(dict(change))
-        size = settings.pop('image_size', size)
-        try:
-            cfg.merge_from_dict(settings)
-        except (AttributeError, KeyError, TypeError) as error:
-            raise UserError(f'The settings {settings} do not fit the config: {error}') from error
-    if size:
-        flags.apply_image_size(cfg, size)
-    return cfg
+def _configured(cfg: Config, setup: Setup, settings: dict[str, Any]) -> Config:
+    """What `retina train` would train, given these settings as `--cfg-options`."""
+    size = settings.pop('image_size', setup.image_size)
+    # A whole pipeline counts as written in the config, so that `image_size` scales it too.
+    apply_overrides(
+        cfg, {key: settings.pop(key) for key in [*settings] if key.endswith('pipeline')}
+    )
+    keywords = {**vars(setup), 'image_size': size, 'cfg_options': settings}
+    return build_config(Options.of(keywords, setup.data_options), cfg)

@@ -16,16 +16,12 @@ def test_the_chart_grows_with_the_run():
     assert loss.get_ylim()[0] == 0 and loss.get_ylim()[1] > 9 and ap.get_xlim()[1] > 50
 
 
-def test_progress_is_shown_only_for_a_long_validation(capsys):
+def test_each_steps_figures_stay_off_the_console(capsys):
     logger = logging.Logger('console')
     logger.addHandler(logging.StreamHandler())
     shorten_console(logger)
-    logger.info('Epoch(val) [1][20/87]    eta: 0:00:05  time: 0.0753')
-    logger.info('Epoch(test) [ 20/872]    eta: 0:00:21  time: 0.0753')
-    logger.info('Epoch(val)  [1][  50/5000]    eta: 0:00:09  time: 0.0753')
-    logger.info('Epoch(val) [1][50/5000]    eta: 0:04:05  time: 0.0753  data_time: 0.0010  ')
+    logger.info('Epoch(train) [1][20/87]    eta: 0:00:05  time: 0.0753')
+    logger.info('Iter(test) [ 20/872]    eta: 0:00:21  time: 0.0753')
+    logger.info('Loaded a.pth.')
     logger.warning('Mind this.')
-    assert capsys.readouterr().err.splitlines() == [
-        'Epoch(val) [1][50/5000]    eta: 0:04:05  time: 0.0753',
-        'warning: Mind this.',
-    ]
+    assert capsys.readouterr().err.splitlines() == ['Loaded a.pth.', 'warning: Mind this.']

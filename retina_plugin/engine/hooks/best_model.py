@@ -15,6 +15,7 @@ from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.engine.checkpoints.hook import snapshot
 from retina_plugin.engine.data_checks import classes_of
 from retina_plugin.errors import UserError
+from retina_plugin.evaluation import evaluation_of
 from retina_plugin.files import write_json
 from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
 
@@ -25,19 +26,26 @@ def flat_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {key: float(value) for key, value in scalars.items() if math.isfinite(value)}
 
 
+def metric_named(metrics: Mapping[str, float], name: str, default: Any = None) -> Any:
+    """A metric's value, whatever prefix its evaluator gave it. COCO's comes first."""
+    keys = (f'coco/{name}', *(key for key in metrics if key.rpartition('/')[2] == name))
+    return next((metrics[key] for key in keys if key in metrics), default)
+
+
 def main_score(metrics: Mapping[str, float]) -> float | None:
     """COCO's box AP, or else the first mAP that the evaluator gives."""
-    keys = ('coco/bbox_mAP', *(key for key in metrics if key.endswith('mAP')))
-    return next((metrics[key] for key in keys if key in metrics), None)
+    first = next((value for key, value in metrics.items() if key.endswith('mAP')), None)
+    return metric_named(metrics, 'bbox_mAP', first)
 
 
 def headline(metrics: Mapping[str, float]) -> str:
     """The few metrics that people look at first, on one line."""
-    names = {'coco/bbox_mAP': 'AP', 'coco/bbox_mAP_50': 'AP50', 'coco/bbox_mAP_75': 'AP75'}
-    if not names.keys() & metrics.keys():
-        names = {key: key for key in metrics if 'loss' not in key and key not in ('epoch', 'step')}
-    names['val_loss'] = 'validation loss'
-    return '  '.join(f'{name} {metrics[key]:.3f}' for key, name in names.items() if key in metrics)
+    names = {'AP': 'bbox_mAP', 'AP50': 'bbox_mAP_50', 'AP75': 'bbox_mAP_75'}
+    shown = {name: metric_named(metrics, key) for name, key in names.items()}
+    if all(value is None for value in shown.values()):
+        shown = {k: v for k, v in metrics.items() if 'loss' not in k and k not in ('epoch', 'step')}
+    shown['validation loss'] = metrics.get('val_loss')
+    return '  '.join(f'{name} {value:.3f}' for name, value in shown.items() if value is not None)
 
 
 @HOOKS.register_module()
@@ -88,9 +96,8 @@ class BestModelHook(Hook):
 
     def _save(self, runner: Runner, scores: dict[str, float]) -> None:
         classes = classes_of(runner.train_dataloader.dataset)
-        thresholds = {
-            name: scores[key] for name in classes if (key := f'coco/threshold/{name}') in scores
-        }
+        scored = evaluation_of(runner.val_evaluator) if scores else None
+        thresholds = scored.thresholds if scored else {}
         self.best = {**scores, 'epoch': runner.epoch, 'step': runner.iter}
         weights = snapshot(runner, runner.epoch, runner.iter)['state_dict']
         model = ModelFile(weights, classes, portable_config(runner.cfg), thresholds, self.best)

@@ -10,7 +10,7 @@ from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from retina_plugin.engine.hooks.best_model import flat_metrics
+from retina_plugin.engine.hooks.best_model import flat_metrics, metric_named
 from retina_plugin.files import atomic_write, write_json
 
 History = dict[str, list[dict[str, float]]]
@@ -81,11 +81,12 @@ class Chart:
         for axes, part, key, label in (
             (self._loss, 'train', 'loss', 'training'),
             (self._loss, 'val', 'val_loss', 'validation'),
-            (self._ap, 'val', 'coco/bbox_mAP', 'AP'),
-            (self._ap, 'val', 'coco/bbox_mAP_50', 'AP50'),
-            (self._ap, 'val', 'pascal_voc/mAP', 'VOC mAP'),
+            (self._ap, 'val', 'bbox_mAP', 'AP'),
+            (self._ap, 'val', 'bbox_mAP_50', 'AP50'),
+            (self._ap, 'val', 'mAP', 'VOC mAP'),
         ):
-            points = [(point['step'], point[key]) for point in history[part] if key in point]
+            points = [(point['step'], metric_named(point, key)) for point in history[part]]
+            points = [point for point in points if point[1] is not None]
             if points and key not in self._lines:
                 marker = 'o' if part == 'val' else ''
                 (self._lines[key],) = axes.plot([], [], marker=marker, ms=4, label=label)

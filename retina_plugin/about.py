@@ -1,0 +1,31 @@
+"""The version and the commands. This file imports no library, so `retina --help` is quick."""
+
+import argparse
+from collections.abc import Sequence
+
+VERSION = '0.2.0'
+
+# Each command's module in `cli`, and what it does.
+COMMANDS = {
+    'check': ('check', 'report what is in a data set, and what is wrong with it'),
+    'train': ('train', 'train a detector'),
+    'test': ('test', 'score a model on labelled images, and list its mistakes'),
+    'predict': ('predict', 'find objects in new images or videos'),
+    'export': ('export', 'write a model as an ONNX file'),
+    'analyze': ('analyze', "draw the focal loss paper's figures for a model and its data"),
+    'benchmark': ('benchmark', 'compare configs by size, speed, memory and AP'),
+}
+
+
+def pick_command(argv: Sequence[str]) -> str:
+    """The command that `argv` starts with. Exits after `--help`, `--version` or a mistake."""
+    parser = argparse.ArgumentParser(
+        prog='retina',
+        description='Train, score and deploy RetinaNet object detectors.',
+        epilog="`retina COMMAND --help` lists a command's flags.",
+    )
+    parser.add_argument('--version', action='version', version=f'retina-plugin {VERSION}')
+    commands = parser.add_subparsers(dest='command', metavar='COMMAND', required=True)
+    for name, (_, purpose) in COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    return parser.parse_args(argv[:1]).command

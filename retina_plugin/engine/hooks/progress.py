@@ -1,0 +1,60 @@
+"""A progress bar on the console, in place of MMEngine's line every few steps."""
+
+import logging
+from typing import Any
+
+from mmdet.registry import HOOKS
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from tqdm import tqdm
+
+from retina_plugin.data.progress import progress
+
+_LAYOUT = '{l_bar}{bar}| {n}/{total}, {remaining} left{postfix}'
+
+
+@HOOKS.register_module()
+class ProgressHook(Hook):
+    """Counts the whole run's steps while training, and the batches while scoring."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+
+    def before_run(self, runner: Runner) -> None:
+        for handler in runner.logger.handlers:
+            if not isinstance(handler, logging.FileHandler):
+                handler.addFilter(self.release)  # A message gets a line of its own.
+
+    def after_run(self, runner: Runner) -> None:
+        self.release()
+
+    def release(self, record: logging.LogRecord | None = None) -> bool:
+        """Take the bar off the screen. The next step draws it again."""
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+        return True
+
+    def after_train_iter(
+        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        loss = runner.message_hub.get_scalar('train/loss').mean(20)
+        note = f'epoch {runner.epoch + 1}/{runner.max_epochs}, ' * (runner.max_epochs > 1)
+        self._show('Training', runner.iter + 1, runner.max_iters, f'{note}loss {loss:.3f}')
+
+    def after_val_iter(
+        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        self._show('Validating', batch_idx + 1, len(runner.val_dataloader))
+
+    def after_test_iter(
+        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        self._show('Scoring', batch_idx + 1, len(runner.test_dataloader))
+
+    def _show(self, what: str, done: int, total: int, note: str = '') -> None:
+        if self._bar is None or self._bar.desc != what:
+            self.release()
+            self._bar = progress(what, total=total, initial=done, leave=False, bar_format=_LAYOUT)
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(done - self._bar.n)

@@ -1,0 +1,1 @@
+"""Training and scoring from start to finish: options in, files and a result out."""
