@@ -1,4 +1,4 @@
-"""Joining a distributed job on CPUs, where MMEngine would call CUDA."""
+"""Joining a distributed job: on CPUs, where MMEngine would call CUDA, and on the right GPU."""
 
 import os
 import subprocess
@@ -35,7 +35,13 @@ def require_launcher(launcher: str) -> None:
 
 
 def require_own_gpu(launcher: str) -> None:
-    """Raise a UserError if this machine runs more ranks than it has GPUs."""
+    """Make sure that this rank's number on its machine, which MMEngine uses, names a GPU.
+
+    Raises:
+        UserError: This machine runs more ranks than it has GPUs.
+    """
+    if launcher == 'slurm' and torch.cuda.device_count() == 1:
+        os.environ['SLURM_LOCALID'] = '0'  # With --gpus-per-task, each sees its own card as card 0.
     local_rank = int(os.environ.get(_VARIABLES[launcher][2], 0))
     if local_rank >= (count := torch.cuda.device_count()):
         raise UserError(

@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,10 @@ from helpers.engine import (
     run_ranks,
     write_coco,
 )
+from mmengine.dist import init_dist
+
+from retina_plugin.engine import launch
+from retina_plugin.errors import UserError
 
 TORCHRUN = ('--launcher', 'pytorch')
 
@@ -81,7 +87,11 @@ def test_a_job_survives_a_signal_to_one_rank_and_the_death_of_one(project, tmp_p
     assert_same_state(tmp_path / 'whole/epoch_2.pth', tmp_path / 'broken/epoch_2.pth')
 
 
-def test_ranks_may_have_unequal_shares_of_validation(project, tmp_path):
+def test_ranks_may_have_unequal_shares_of_validation_and_no_shared_folder(
+    project, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / '.dist_test').touch()  # MMEngine would pass results through a folder of this name.
     options = ('--epochs', 1, 'val_dataloader.sampler.round_up=False')
     statuses, outputs = run_ranks(project.argv('train', tmp_path, *TORCHRUN, *options), tmp_path)
     assert statuses == [0, 0], outputs
@@ -103,6 +113,41 @@ def test_a_launcher_that_did_not_start_us_is_named(project, tmp_path, capsys, mo
     monkeypatch.setenv('LOCAL_RANK', '0')
     assert project.train(tmp_path, '--launcher', 'slurm') == 1
     assert 'Start the command with srun' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(('visible', 'card'), [(1, 0), (4, 3), (2, None)])
+def test_a_slurm_task_takes_a_card_that_it_can_see(visible, card):
+    task = dict(SLURM_PROCID='3', SLURM_LOCALID='3', SLURM_NTASKS='4', SLURM_NODELIST='node')
+    with (
+        mock.patch.dict(os.environ, task),
+        mock.patch('torch.cuda.device_count', return_value=visible),
+        mock.patch('torch.cuda.set_device') as set_device,
+        mock.patch('torch.distributed.init_process_group'),
+        mock.patch('torch.multiprocessing.set_start_method'),
+        mock.patch('subprocess.getoutput', return_value='127.0.0.1'),
+    ):
+        if card is None:
+            with pytest.raises(UserError, match='at most 2'):
+                launch.require_own_gpu('slurm')
+        else:
+            launch.require_own_gpu('slurm')
+            init_dist('slurm', backend='nccl')
+            set_device.assert_called_once_with(card)
+            assert os.environ['LOCAL_RANK'] == str(card)  # DDP's device.
+
+
+@pytest.mark.parametrize(('status', 'expected'), [(0, 0), (1, 1), (143, 0)])
+def test_the_manuals_slurm_script_requeues_only_a_run_that_was_stopped(status, expected, tmp_path):
+    page = (Path(__file__).parents[2] / 'docs/distributed.md').read_text()
+    script = re.search(r'(?s)```sh\n(#!/bin/sh\n#SBATCH.*?)```', page)[1]
+    stand_ins = f'srun() {{ return {status}; }}\nscontrol() {{ echo "$@"; }}\n'
+    done = subprocess.run(
+        ['sh', '-c', stand_ins + script],
+        env=dict(PATH=os.environ['PATH'], SLURM_JOB_ID='7'),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (expected, 'requeue 7\n' * (status == 143))
 
 
 @pytest.mark.parametrize(('tool', 'files'), [('train', ['a b.py']), ('test', ['a b.py', 'm.pth'])])
