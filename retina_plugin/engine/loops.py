@@ -8,12 +8,13 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
+from retina_plugin.compat.training import current_val_interval, has_seed_for_each_rank, move_to
 from retina_plugin.engine.seeded_batches import SeededBatches, derive_seed, seed_host, seeded_loader
 from retina_plugin.errors import UserError
 
 
 def _build_loader(runner: Runner, loader: Any, endless: bool) -> tuple[DataLoader, SeededBatches]:
-    own_order = runner._randomness_cfg.get('diff_rank_seed', False)
+    own_order = has_seed_for_each_rank(runner)
     stock = runner.build_dataloader(loader, seed=runner.seed, diff_rank_seed=own_order)
     if not len(stock):
         raise UserError(
@@ -33,8 +34,7 @@ def _seed_step(runner: Runner) -> None:
 
 
 def _validate_if_due(loop: Any, done: int, total: int) -> None:
-    loop._decide_current_val_interval()
-    due = done >= loop.val_begin and (done % loop.val_interval == 0 or done >= total)
+    due = done >= loop.val_begin and (done % current_val_interval(loop) == 0 or done >= total)
     if due and loop.runner.val_loop is not None:
         loop.runner.val_loop.run()
 
@@ -43,8 +43,6 @@ def _validate_if_due(loop: Any, done: int, total: int) -> None:
 class ResumableEpochLoop(EpochBasedTrainLoop):
     """`EpochBasedTrainLoop` that can resume in the middle of an epoch."""
 
-    _iter: int
-
     def __init__(self, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> None:
         loader, self.batches = _build_loader(runner, dataloader, endless=False)
         super().__init__(runner, loader, *args, **kwargs)
@@ -52,26 +50,26 @@ class ResumableEpochLoop(EpochBasedTrainLoop):
     def run(self) -> nn.Module:
         self.runner.call_hook('before_train')
         # A checkpoint is saved before its validation, which may therefore never have ended.
-        if self._iter and self._iter == self._epoch * len(self.dataloader):
-            _validate_if_due(self, self._epoch, self._max_epochs)
-        while self._epoch < self._max_epochs and not self.stop_training:
+        if self.iter and self.iter == self.epoch * len(self.dataloader):
+            _validate_if_due(self, self.epoch, self.max_epochs)
+        while self.epoch < self.max_epochs and not self.stop_training:
             self.run_epoch()
-            _validate_if_due(self, self._epoch, self._max_epochs)
+            _validate_if_due(self, self.epoch, self.max_epochs)
         self.runner.call_hook('after_train')
         return self.runner.model
 
     def run_epoch(self) -> None:
         self.runner.call_hook('before_train_epoch')
         self.runner.model.train()
-        self.batches.first_step = self._epoch * len(self.dataloader)
-        self.batches.skip = max(0, self._iter - self.batches.first_step)
+        self.batches.first_step = self.epoch * len(self.dataloader)
+        self.batches.skip = max(0, self.iter - self.batches.first_step)
         for index, batch in enumerate(self.dataloader, self.batches.skip):
             _seed_step(self.runner)
             self.run_iter(index, batch)
         # Some batch samplers miscount by one, and a run's position is worked out from the step.
-        self._iter = self.batches.first_step + len(self.dataloader)
+        move_to(self, step=self.batches.first_step + len(self.dataloader))
         self.runner.call_hook('after_train_epoch')
-        self._epoch += 1
+        move_to(self, epoch=self.epoch + 1)
 
 
 @LOOPS.register_module()
@@ -87,16 +85,16 @@ class ResumableIterLoop(IterBasedTrainLoop):
     def run(self) -> nn.Module:
         self.runner.call_hook('before_train')
         self.runner.call_hook('before_train_epoch')
-        if self._iter:
-            _validate_if_due(self, self._iter, self._max_iters)
-        self.batches.skip = self._iter
+        if self.iter:
+            _validate_if_due(self, self.iter, self.max_iters)
+        self.batches.skip = self.iter
         batches = iter(self.dataloader)
-        while self._iter < self._max_iters and not self.stop_training:
+        while self.iter < self.max_iters and not self.stop_training:
             self.runner.model.train()
             batch = next(batches)
             _seed_step(self.runner)
             self.run_iter(batch)
-            _validate_if_due(self, self._iter, self._max_iters)
+            _validate_if_due(self, self.iter, self.max_iters)
         self.runner.call_hook('after_train_epoch')
         self.runner.call_hook('after_train')
         return self.runner.model

@@ -13,6 +13,7 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
+from retina_plugin.compat.training import clip_gradients, cpu_has_bfloat16, set_steps_done
 from retina_plugin.errors import UserError
 
 # The scaler halves at each overflow, so by now no scale is going to help.
@@ -67,9 +68,7 @@ class GuardedOptimWrapper(OptimWrapper):
     def initialize_count_status(self, model: nn.Module, init_counts: int, max_counts: int) -> None:
         # Given the true count, stock would warn that accumulated gradients were lost.
         super().initialize_count_status(model, 0 if self._grads() else init_counts, max_counts)
-        self._inner_count = init_counts
-        # Schedulers warn if they step before the optimiser has, as they must under accumulation.
-        self._global_step = 0
+        set_steps_done(self, init_counts)
 
     def share_pending_grads(self) -> None:
         """Average partly accumulated gradients over ranks, so that rank 0 can save them for all."""
@@ -92,10 +91,6 @@ class GuardedOptimWrapper(OptimWrapper):
             for key, value in state.items():
                 if torch.is_tensor(value) and value.dim() > 1 and value.shape == param.shape:
                     state[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
-
-
-def _cpu_has_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @OPTIM_WRAPPERS.register_module()
@@ -121,7 +116,7 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
         if name not in ('float16', 'bfloat16'):
             raise UserError(f"optim_wrapper.dtype is {dtype!r}. Use 'float16' or 'bfloat16'.")
         self.cast_dtype: torch.dtype = getattr(torch, name)
-        if self.device_type == 'cpu' and not _cpu_has_bfloat16():
+        if self.device_type == 'cpu' and not cpu_has_bfloat16():
             message = 'This CPU has no 16-bit arithmetic, so --amp will be many times slower.'
             print_log(message, 'current', logging.WARNING)
         self._fixed_scale = float(loss_scale) if isinstance(loss_scale, int | float) else None
@@ -153,7 +148,7 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
         self._grads()[0].add_(torch.where(self.halted > 0, torch.inf, 0.0))
         if self.clip_grad_kwargs:
             self.loss_scaler.unscale_(self.optimizer)
-            self._clip_grad()
+            clip_gradients(self)
         self.loss_scaler.step(self.optimizer, **kwargs)
         self.loss_scaler.update(self._fixed_scale)
 

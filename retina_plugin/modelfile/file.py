@@ -21,7 +21,7 @@ from retina_plugin.files import atomic_write
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest that this version reads.
 
 
 @dataclass
@@ -63,10 +63,16 @@ def portable_config(cfg: Config) -> dict[str, Any]:
     return stored_config.plain(config)
 
 
+def format_for(config: Mapping[str, Any]) -> int:
+    """The oldest format that holds this config. Format 1 has no tile, bands or scaling."""
+    first: Mapping[str, Any] = next(iter(config.get('test_pipeline') or ()), {})
+    return 2 if any(first.get(key) for key in ('tile', 'bands', 'scaling')) else 1
+
+
 def save_model(path: str | os.PathLike[str], model: ModelFile) -> None:
     """Write the file, whole or not at all. MMDetection can load it as a checkpoint."""
     content = dict(
-        format_version=FORMAT_VERSION,
+        format_version=format_for(model.config),
         state_dict={name: value.detach().cpu() for name, value in model.state_dict.items()},
         meta=dict(dataset_meta=dict(classes=tuple(model.classes))),
         config=stored_config.plain(model.config),
@@ -80,9 +86,9 @@ def save_model(path: str | os.PathLike[str], model: ModelFile) -> None:
 def require_known_version(checkpoint: Mapping[str, Any], source: str) -> None:
     """Raise a UserError for a model file in a format that this version can't read."""
     version = checkpoint.get('format_version', FORMAT_VERSION)
-    if not isinstance(version, int) or version != FORMAT_VERSION:
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
         raise UserError(
-            f'{source} is in model format {version}, and this version reads format '
+            f'{source} is in model format {version}, and this version reads formats 1 to '
             f'{FORMAT_VERSION}. Upgrade retina-plugin.'
         )
 
@@ -99,7 +105,7 @@ def load_model(path: str | os.PathLike[str]) -> ModelFile:
     if 'format_version' not in content:
         raise UserError(
             f'{source} was not written by `retina train`, so it has no config that is safe to '
-            'read. Give its config with --config.'
+            'read. Convert it with `retina import`, or give its config with --config.'
         )
     config, classes = stored_config.plain(content.get('config')), classes_in(content)
     if not (isinstance(config, dict) and {'model', 'test_pipeline'} <= set(config) and classes):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from retina_plugin.data import classes
 from retina_plugin.errors import UserError
 
 
@@ -34,10 +35,8 @@ def classes_in(checkpoint: Mapping[str, Any]) -> list[str]:
 
 
 def match_names(wanted: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Where each wanted name is in `known`: spelt alike, or failing that in another case."""
-    exact = {name: index for index, name in enumerate(known)}
-    folded = {name.casefold(): index for name, index in exact.items() if name not in wanted}
-    return [exact.get(name, folded.get(name.casefold())) for name in wanted]
+    """Where each wanted name is in `known`, by the rule that matches the data's classes."""
+    return [None if at < 0 else at for at in classes.match_names(wanted, known).tolist()]
 
 
 @dataclass
@@ -49,6 +48,7 @@ class Transfer:
     unused: list[str] = field(default_factory=list)
     kept_classes: list[str] = field(default_factory=list)
     new_classes: list[str] = field(default_factory=list)
+    share: float = 1.0  # Of the checkpoint's numbers, or of the model's if it has fewer, that fit.
 
     def describe(self) -> str:
         """What was done besides copying, for the log."""
@@ -63,6 +63,19 @@ class Transfer:
             for title, names in lists.items()
             if names
         )
+
+    def require_useful(self, source: str) -> None:
+        """Raise a UserError if so little fits that training would start from next to nothing."""
+        if not self.state:
+            raise UserError(
+                f'No tensor in {source} fits this model. For ImageNet weights, use '
+                f'--cfg-options model.backbone.init_cfg.checkpoint={source}'
+            )
+        if self.share < 0.5:
+            raise UserError(
+                f'{source} holds another network than the config: only {self.share:.0%} of it '
+                "fits. Leave out the config to train the file's own network."
+            )
 
     def require_whole(self, source: str) -> None:
         """Raise a UserError unless the checkpoint is a trained copy of this very model."""
@@ -113,6 +126,8 @@ def fit_weights(
     result.state = {k: v for k, v in state.items() if k in own and v.shape == own[k].shape}
     result.missing = [k for k in own if k not in result.state and not _is_optional(k)]
     result.unused = [k for k in state if k not in own and not _is_optional(k)]
+    fitted, given, needed = (sum(map(torch.numel, s.values())) for s in (result.state, state, own))
+    result.share = fitted / max(1, min(given, needed))
     return result
 
 

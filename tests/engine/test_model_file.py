@@ -62,8 +62,8 @@ def test_a_stock_checkpoint_needs_its_config(project, content, tmp_path):
 
 
 def test_a_newer_format_is_refused(content, tmp_path):
-    with pytest.raises(UserError, match='format 2.*Upgrade'):
-        load_model(saved({**content, 'format_version': 2}, tmp_path))
+    with pytest.raises(UserError, match='format 3.*Upgrade'):
+        load_model(saved({**content, 'format_version': 3}, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -126,6 +126,13 @@ def test_weights_with_no_class_names_fit_by_count(unbroken):
     assert not fit_weights(file.build(), file.state_dict, [], CLASSES).new_classes
     fewer = {k: v[:18] if k.startswith(LAYER) else v for k, v in file.state_dict.items()}
     assert fit_weights(file.build(), fewer, [], CLASSES).new_classes == list(CLASSES)
+
+
+def test_an_underscore_for_a_space_keeps_the_trained_rows(unbroken):
+    file = load_model(unbroken[0] / 'model.pth')
+    old, new = ['car', 'bus', 'traffic_light'], ['traffic light', 'bus', 'car']
+    bias = fit_weights(file.build(), file.state_dict, old, new).state[f'{LAYER}.bias']
+    assert torch.equal(bias[0::3], file.state_dict[f'{LAYER}.bias'][2::3])
 
 
 def test_names_that_differ_only_in_case_stay_apart():

@@ -101,7 +101,10 @@ def test_another_batch_size_resumes_at_the_same_epoch(project, unbroken, tmp_pat
 
 def test_a_damaged_newest_file_is_passed_over(project, unbroken, finished, capsys):
     newest = finished / 'epoch_3.pth'
-    newest.write_bytes(newest.read_bytes()[:5000])
+    content = bytearray(newest.read_bytes())
+    start = content.index(read(newest)['state_dict']['backbone.conv1.weight'].numpy().tobytes())
+    content[start : start + 64] = bytes(64)
+    newest.write_bytes(content)
     assert project.train(finished, '--resume') == 0
     assert 'Passing over epoch_3.pth' in capsys.readouterr().out
     assert_same_state(newest, unbroken[0] / 'epoch_3.pth')
@@ -114,7 +117,7 @@ def test_what_cannot_be_resumed_is_refused(project, finished, tmp_path, capsys):
     assert project.train(finished, '--resume', 'optim_wrapper.optimizer.type=SGD') == 1
     assert 'another optimiser' in capsys.readouterr().err
     assert project.train(finished, '--resume', finished / 'model.pth') == 1
-    assert 'load_from=' in capsys.readouterr().err
+    assert '--load-from' in capsys.readouterr().err
     for name in names(finished):
         (finished / name).write_bytes(b'')
     assert project.train(finished, '--resume') == 1
@@ -137,6 +140,18 @@ def test_a_new_run_moves_the_earlier_one_aside(project, unbroken, finished, caps
     for name in ('epoch_1.pth', 'epoch_3.pth', 'model.pth', 'metrics.json'):
         assert (earlier / name).read_bytes() == (unbroken[0] / name).read_bytes()
     assert names(finished) == ['epoch_1.pth']
+
+
+def test_only_the_runs_own_checkpoints_and_partial_files_are_deleted(project, unbroken, tmp_path):
+    for name in ('epoch_1.pth', 'epoch_2.pth'):
+        shutil.copy(unbroken[0] / name, tmp_path)
+    for name in ('epoch_0.pth', '.notes.1.tmp', '.lock', '.epoch_3.pth.1.tmp'):
+        (tmp_path / name).write_text('mine')
+    keep_one = 'default_hooks.checkpoint.max_keep_ckpts=1'
+    assert project.train(tmp_path, '--resume', tmp_path / 'epoch_2.pth', keep_one) == 0
+    assert names(tmp_path) == ['epoch_0.pth', 'epoch_2.pth', 'epoch_3.pth']
+    assert (tmp_path / '.notes.1.tmp').read_text() == (tmp_path / '.lock').read_text() == 'mine'
+    assert not (tmp_path / '.epoch_3.pth.1.tmp').exists()
 
 
 def test_a_folder_in_use_is_refused(project, finished, tmp_path):

@@ -1,15 +1,14 @@
 """The files that a run keeps in its work folder."""
 
-import errno
 import re
-import sys
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
+
+from filelock import FileLock, Timeout
 
 from retina_plugin.errors import UserError
-from retina_plugin.files import atomic_write
+from retina_plugin.files import atomic_write, earlier_folder
 
 POINTER = 'last_checkpoint'
 RESULTS = ('model.pth', 'metrics.json', 'history.json', 'curves.png', POINTER)
@@ -40,31 +39,28 @@ class CheckpointFolder:
         ranked = [(int(m[1]), int(m[2]) if m[2] else float('inf'), path) for m, path in found if m]
         return [path for _, _, path in sorted(ranked)]
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, may_delete: Callable[[Path], bool] = Path.is_file) -> None:
         """Delete all but the newest `keep` checkpoints. Below 1, keep them all."""
-        for path in self.saved()[:-keep] if keep > 0 else ():
+        for path in filter(may_delete, self.saved()[:-keep] if keep > 0 else ()):
             path.unlink()
 
 
-def claim(work_dir: Path) -> IO[str]:
-    """Lock the folder against other runs, until the file is closed or the process dies.
+def claim(work_dir: Path) -> ExitStack:
+    """Lock the folder against other runs, until the result is closed or the process dies.
 
     Raises:
         UserError: Another process is training in it.
     """
-    file = (work_dir / '.lock').open('w')
-    if sys.platform != 'win32':
-        import fcntl
-
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Any other error is a file system that has no locks.
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                file.close()
-                raise UserError(
-                    f'Another run is training in {work_dir}. Stop it, or give another --work-dir.'
-                ) from None
-    return file
+    held = ExitStack()
+    try:
+        held.enter_context(FileLock(work_dir / '.retina-lock', timeout=0, thread_local=False))
+    except Timeout:
+        raise UserError(
+            f'Another run is training in {work_dir}. Stop it, or give another --work-dir.'
+        ) from None
+    except (NotImplementedError, OSError):
+        pass  # Some clusters' file systems have no locks, and training must still run there.
+    return held
 
 
 def point_to(work_dir: str | Path, checkpoint: Path) -> None:
@@ -76,7 +72,8 @@ def point_to(work_dir: str | Path, checkpoint: Path) -> None:
 def remove_partial_files(folder: Path) -> None:
     """Delete what a process left behind when it was killed in the middle of `atomic_write`."""
     for path in folder.glob('.*.tmp'):
-        if re.fullmatch(r'\..+\.\d+\.tmp', path.name):
+        partial = re.fullmatch(r'\.(.+)\.\d+\.tmp', path.name)
+        if partial and (partial[1] in RESULTS or partial[1].endswith('.pth')):
             path.unlink()
 
 
@@ -85,11 +82,7 @@ def set_aside(paths: Iterable[Path], folder: Path) -> Path | None:
     paths = [path for path in dict.fromkeys(paths) if path.exists()]
     if not paths:
         return None
-    newest = max(path.stat().st_mtime for path in paths)
-    name = time.strftime('earlier_%Y%m%d_%H%M%S', time.localtime(newest))
-    while (folder / name).exists():
-        name += '+'
-    (folder / name).mkdir()
+    earlier = earlier_folder(folder, max(path.stat().st_mtime for path in paths))
     for path in paths:
-        path.rename(folder / name / path.name)
-    return folder / name
+        path.rename(earlier / path.name)
+    return earlier

@@ -1,22 +1,24 @@
 """Saving checkpoints so that there is always a whole one to resume from."""
 
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from mmdet.registry import HOOKS
 from mmengine.dist import is_main_process
-from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 from mmengine.utils import apply_to
 
+from retina_plugin.compat.training import OpenCheckpointHook
 from retina_plugin.engine.checkpoints import folder as layout
 from retina_plugin.engine.hooks.divergence import Diverged, DivergenceHook
 from retina_plugin.engine.optim import GuardedOptimWrapper
 from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write
-from retina_plugin.modelfile.file import FORMAT_VERSION, portable_config
+from retina_plugin.modelfile.file import format_for, portable_config
 
 
 def snapshot(runner: Runner, epoch: int, step: int, **state: Any) -> dict[str, Any]:
@@ -45,9 +47,10 @@ def snapshot(runner: Runner, epoch: int, step: int, **state: Any) -> dict[str, A
         dataset_meta=getattr(runner.train_dataloader.dataset, 'metainfo', {}),
         plan=getattr(runner, 'plan', None),
     )
+    config = portable_config(runner.cfg) if 'model' in runner.cfg else None
     checkpoint = dict(
-        format_version=FORMAT_VERSION,
-        config=portable_config(runner.cfg) if 'model' in runner.cfg else None,
+        format_version=format_for(config or {}),
+        config=config,
         meta=meta,
         state_dict=weights,
         message_hub=dict(log_scalars={}, runtime_info=info, resumed_keys={}),
@@ -57,7 +60,24 @@ def snapshot(runner: Runner, epoch: int, step: int, **state: Any) -> dict[str, A
     return checkpoint
 
 
-def _write(path: Path, checkpoint: dict[str, Any]) -> None:
+def _is_input(runner: Runner, path: Path) -> bool:
+    given = runner.cfg.get('load_from')
+    return bool(given) and path.resolve() == Path(given).expanduser().resolve()
+
+
+def _is_own(runner: Runner, path: Path) -> bool:
+    """Whether this run wrote a checkpoint, before or since it was resumed, and wasn't given it."""
+    try:
+        saved = torch.load(path, 'cpu', weights_only=True, mmap=True)  # No tensor is read.
+        same_run = 'format_version' in saved and saved['meta']['seed'] == runner.seed
+    except Exception:  # A file that is no checkpoint can raise nearly anything.
+        return False
+    return same_run and not _is_input(runner, path)
+
+
+def _write(runner: Runner, path: Path, checkpoint: dict[str, Any]) -> None:
+    if path.exists() and not _is_own(runner, path):
+        runner.logger.warning(f'Moved {path.name} to {layout.set_aside([path], path.parent)}.')
     for key in checkpoint.keys() & {'state_dict', 'ema_state_dict', 'optimizer'}:
         checkpoint[key] = apply_to(checkpoint[key], torch.is_tensor, torch.Tensor.cpu)
     with atomic_write(path) as file:
@@ -65,11 +85,11 @@ def _write(path: Path, checkpoint: dict[str, Any]) -> None:
 
 
 @HOOKS.register_module()
-class SafeCheckpointHook(CheckpointHook):
+class SafeCheckpointHook(OpenCheckpointHook):
     """`CheckpointHook` that writes, syncs and renames, and only then deletes older files.
 
     It takes stock's arguments, for local folders. Files that a run would overwrite are first moved
-    to a subfolder.
+    to a subfolder, and it deletes only checkpoints of its own.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -79,7 +99,7 @@ class SafeCheckpointHook(CheckpointHook):
                 'SafeCheckpointHook writes to local folders, so it can honour no remote out_dir, '
                 'backend_args or file_client_args. Remove them from default_hooks.checkpoint.'
             )
-        self._lock: IO[str] | None = None
+        self._lock = ExitStack()
 
     def folder(self, runner: Runner) -> layout.CheckpointFolder:
         """Where this run's checkpoints are."""
@@ -102,6 +122,7 @@ class SafeCheckpointHook(CheckpointHook):
         elif source or not runner.iter:
             patterns = ('epoch_*.pth', 'iter_*.pth', 'best_*.pth')
             others = [path for pattern in patterns for path in folder.folder.glob(pattern)]
+            others = [path for path in others if not _is_input(runner, path)]
             in_the_way = [*saved, *others, *(work_dir / name for name in layout.RESULTS)]
         else:  # A stock runner resumed, and doesn't say from which file.
             in_the_way = []
@@ -120,10 +141,9 @@ class SafeCheckpointHook(CheckpointHook):
 
     def release(self) -> None:
         """Let other runs use the work folder."""
-        if self._lock is not None:
-            self._lock.close()
+        self._lock.close()
 
-    def _save_checkpoint(self, runner: Runner) -> None:
+    def save_due(self, runner: Runner) -> None:
         if self.by_epoch:
             self.save(runner, runner.epoch + 1, runner.iter)
         else:
@@ -144,9 +164,9 @@ class SafeCheckpointHook(CheckpointHook):
             path = folder.path(epoch)
         self.last_ckpt = str(path)
         if is_main_process():
-            _write(path, snapshot(runner, epoch, step, **self._training_state(runner)))
+            _write(runner, path, snapshot(runner, epoch, step, **self._training_state(runner)))
             layout.point_to(runner.work_dir, path)
-            folder.prune(self.max_keep_ckpts)
+            folder.prune(self.max_keep_ckpts, partial(_is_own, runner))
         return path
 
     def _training_state(self, runner: Runner) -> dict[str, Any]:
@@ -157,11 +177,9 @@ class SafeCheckpointHook(CheckpointHook):
             state['param_schedulers'] = [s.state_dict() for s in runner.param_schedulers or ()]
         return state
 
-    def _save_best_checkpoint(self, runner: Runner, metrics: dict[str, Any]) -> None:
-        if not self.save_best or not is_main_process():
+    def save_if_best(self, runner: Runner, metrics: dict[str, Any]) -> None:
+        if not is_main_process():
             return
-        if 'auto' in self.key_indicators:
-            self._init_rule(self.rules, [next(iter(metrics))])
         folder = self.folder(runner)
         name = folder.path(runner.epoch if self.by_epoch else runner.iter).name
         for key, rule in zip(self.key_indicators, self.rules):
@@ -172,8 +190,9 @@ class SafeCheckpointHook(CheckpointHook):
             runner.message_hub.update_info(record, float(metrics[key]))
             prefix = f'best_{key}_'.replace('/', '_')
             path = folder.folder / (prefix + name)
-            _write(path, snapshot(runner, runner.epoch, runner.iter))
-            layout.CheckpointFolder(folder.folder, prefix + self.filename_tmpl).prune(1)
+            _write(runner, path, snapshot(runner, runner.epoch, runner.iter))
+            bests = layout.CheckpointFolder(folder.folder, prefix + self.filename_tmpl)
+            bests.prune(1, partial(_is_own, runner))
             if len(self.key_indicators) == 1:
                 self.best_ckpt_path = str(path)
             else:

@@ -10,9 +10,11 @@ from mmengine.logging import print_log
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.compat.training import move_to
 from retina_plugin.engine.data_checks import classes_of
 from retina_plugin.engine.parts import bare_model
 from retina_plugin.errors import UserError
+from retina_plugin.modelfile.file import require_known_version
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 
 Checkpoint = dict[str, Any]
@@ -29,7 +31,7 @@ def open_resumable(path: str | Path) -> Checkpoint:
     if not isinstance(meta, dict) or not {'epoch', 'iter'} <= meta.keys():
         raise UserError(
             f'{path} has no training state to resume. To start a new run from its weights, use '
-            f'--cfg-options load_from={path}'
+            f'--load-from {path}'
         )
     return checkpoint
 
@@ -59,12 +61,13 @@ def restore(runner: Runner, checkpoint: Checkpoint, source: str, plan: dict[str,
     If the run was saved under another `plan` (length, batch, rate or schedule), it takes up the
     present schedule at the same epoch.
     """
+    require_known_version(checkpoint, source)
     model, meta = bare_model(runner), checkpoint['meta']
     old, new = classes_in(checkpoint), classes_of(runner.train_dataloader.dataset)
     if old and old != new:
         raise UserError(
             f'{source} was trained on other classes ({", ".join(old[:8])}), so it cannot be '
-            f'resumed on this data. To fine-tune it, use --cfg-options load_from={source}'
+            f'resumed on this data. To fine-tune it, use --load-from {source}'
         )
     fit_weights(model, weights_in(checkpoint, source), new, new).require_whole(source)
     averaged = checkpoint.get('ema_state_dict')
@@ -75,11 +78,11 @@ def restore(runner: Runner, checkpoint: Checkpoint, source: str, plan: dict[str,
     model.load_state_dict({**checkpoint['state_dict'], **raw}, strict=False)
 
     loop, saved_plan = runner.train_loop, meta.get('plan') or {}
-    loop._epoch, loop._iter = meta['epoch'], meta['iter']
+    move_to(loop, epoch=meta['epoch'], step=meta['iter'])
     unchanged = saved_plan == plan and {'optimizer', 'param_schedulers'} <= checkpoint.keys()
     if isinstance(loop, EpochBasedTrainLoop):
         before, now = saved_plan.get('steps_per_epoch'), plan['steps_per_epoch']
-        loop._iter = loop._iter * now // before if before else loop._epoch * now
+        move_to(loop, step=loop.iter * now // before if before else loop.epoch * now)
     if 'optimizer' in checkpoint:
         _restore_optimizer(runner, checkpoint['optimizer'], source, keep_rates=unchanged)
     else:
@@ -107,7 +110,7 @@ def _restore_optimizer(runner: Runner, state: Checkpoint, source: str, keep_rate
     ]:
         raise UserError(
             f'{source} was trained with another optimiser. Resume with the same config, or start a '
-            f'new run from its weights with --cfg-options load_from={source}'
+            f'new run from its weights with --load-from {source}'
         )
     if not keep_rates:
         state['param_groups'] = present

@@ -1,0 +1,64 @@
+"""Fault: resuming and saving a run take state and methods that MMEngine and torch keep private."""
+
+from typing import Any
+
+import torch
+from mmengine.hooks import CheckpointHook
+from mmengine.runner import Runner
+
+
+def move_to(loop: Any, *, epoch: int | None = None, step: int | None = None) -> None:
+    """Set how many whole epochs, or steps in all, a training loop has done."""
+    if epoch is not None:
+        loop._epoch = epoch
+    if step is not None:
+        loop._iter = step
+
+
+def current_val_interval(loop: Any) -> int:
+    """The validation interval where the loop now is, given its `dynamic_intervals`."""
+    loop._decide_current_val_interval()
+    return loop.val_interval
+
+
+def has_seed_for_each_rank(runner: Runner) -> bool:
+    """The config's `randomness.diff_rank_seed`."""
+    return runner._randomness_cfg.get('diff_rank_seed', False)
+
+
+def set_steps_done(wrapper: Any, steps: int) -> None:
+    """Tell an optimiser wrapper where it is in accumulating gradients."""
+    wrapper._inner_count = steps
+    # Schedulers warn if they step before the optimiser has, as they must under accumulation.
+    wrapper._global_step = 0
+
+
+def clip_gradients(wrapper: Any) -> None:
+    """Apply an optimiser wrapper's `clip_grad`."""
+    wrapper._clip_grad()
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether this CPU does bfloat16 convolutions itself."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class OpenCheckpointHook(CheckpointHook):
+    """`CheckpointHook` that decides when to save, and leaves how to two public methods."""
+
+    def save_due(self, runner: Runner) -> None:
+        """Save the checkpoint that the interval calls for."""
+        raise NotImplementedError
+
+    def save_if_best(self, runner: Runner, metrics: dict[str, Any]) -> None:
+        """Save a checkpoint for each of `key_indicators` that is at its best."""
+        raise NotImplementedError
+
+    def _save_checkpoint(self, runner: Runner) -> None:
+        self.save_due(runner)
+
+    def _save_best_checkpoint(self, runner: Runner, metrics: dict[str, Any]) -> None:
+        if self.save_best:
+            if 'auto' in self.key_indicators:
+                self._init_rule(self.rules, [next(iter(metrics))])
+            self.save_if_best(runner, metrics)
