@@ -1,11 +1,14 @@
 """The registered parts: thin classes on top of `ops`."""
 
+from retina_plugin.data import augment  # noqa: F401
 from retina_plugin.models.assigner import IgnoreStateAssigner
 from retina_plugin.models.backbone import FoldedResNet
 from retina_plugin.models.detector import FastRetinaNet
 from retina_plugin.models.head import PriorRetinaHead
 from retina_plugin.models.loss import CutoffFocalLoss
 from retina_plugin.models.ohem import OHEMAnchorMiner
+from retina_plugin.models.timm_backbone import TimmBackbone
+from retina_plugin.models.torchvision_anchors import TorchvisionAnchors
 
 __all__ = [
     'CutoffFocalLoss',
@@ -14,4 +17,6 @@ __all__ = [
     'IgnoreStateAssigner',
     'OHEMAnchorMiner',
     'PriorRetinaHead',
+    'TimmBackbone',
+    'TorchvisionAnchors',
 ]

@@ -21,10 +21,11 @@ class Grid(NamedTuple):
     sizes: tuple[tuple[int, ...], ...]  # (H, W) of each level.
     counts: list[int]  # Anchors on each level.
     anchors: Anchors  # Level by level, then by row, column and shape.
+    on_level: Tensor | None = None  # (levels, N) bool.
 
 
 class AnchorCache:
-    """Keeps at most `size` grids, and as many masks. A grid takes 36 bytes an anchor."""
+    """Keeps at most `size` grids, and as many masks. A grid takes about 45 bytes an anchor."""
 
     def __init__(self, generator: Any, size: int) -> None:
         self.generator, self.size = generator, size
@@ -42,7 +43,9 @@ class AnchorCache:
         def build() -> Grid:
             levels = self._on(device).grid_priors(sizes, device=device)
             levels = [get_box_tensor(level) for level in levels]
-            return Grid(sizes, [len(level) for level in levels], Anchors(torch.cat(levels)))
+            counts = [len(level) for level in levels]
+            on_level = torch.block_diag(*(level.new_ones(len(level)) for level in levels)).bool()
+            return Grid(sizes, counts, Anchors(torch.cat(levels)), on_level)
 
         return self._recall(self._grids, (sizes, device), build)
 

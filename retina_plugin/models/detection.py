@@ -1,18 +1,18 @@
 """Turning a head's outputs into detections: MMDetection's decoding, on the candidates alone."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from retina_plugin.models.protocol import Head
 from retina_plugin.ops.candidates import anchor_rows, candidate_anchors
 from retina_plugin.ops.constants import widen
 
 
-def marked_anchors(head: Any, logits: Sequence[Tensor], cfg: ConfigDict) -> list[Tensor]:
+def marked_anchors(head: Head, logits: Sequence[Tensor], cfg: ConfigDict) -> list[Tensor]:
     """For each level, a (B, H, W, anchors) mask with every anchor that decoding would keep."""
     plain_sigmoid = head.use_sigmoid_cls and not hasattr(head.loss_cls, 'get_activation')
     if head.threshold_first and plain_sigmoid:
@@ -25,7 +25,7 @@ def marked_anchors(head: Any, logits: Sequence[Tensor], cfg: ConfigDict) -> list
 
 
 def detect(
-    head: Any,
+    head: Head,
     logits: Sequence[Tensor],
     deltas: Sequence[Tensor],
     marked: Sequence[Tensor],

@@ -19,6 +19,7 @@ from retina_plugin.errors import UserError
 from retina_plugin.models import level_losses
 from retina_plugin.models.anchor_cache import AnchorCache, Grid
 from retina_plugin.models.detection import detect, marked_anchors
+from retina_plugin.models.missing_labels import MissingLabels
 from retina_plugin.models.prior import DEFAULT_PRIOR, Prior, prior_bias, with_prior
 from retina_plugin.models.targets import Targets, build_targets
 from retina_plugin.ops.matching import AnchorState
@@ -60,6 +61,7 @@ class PriorRetinaHead(RetinaHead):
         sparse_box_tower: bool = True,
         threshold_first: bool = True,
         anchor_cache_size: int = 16,
+        missing_labels: Any = None,
         init_cfg: Any = None,
         **kwargs: Any,
     ) -> None:
@@ -71,6 +73,7 @@ class PriorRetinaHead(RetinaHead):
         self.label_smoothing, self.soft_target, self.padding = label_smoothing, soft_target, padding
         self.sparse_box_tower, self.threshold_first = sparse_box_tower, threshold_first
         self.anchor_cache = AnchorCache(self.prior_generator, anchor_cache_size)
+        self.missing_labels = missing_labels and MissingLabels(**missing_labels)
         miner = (self.train_cfg or {}).get('miner')
         self.miner = miner and TASK_UTILS.build(miner)
         self._check_settings()
@@ -127,14 +130,15 @@ class PriorRetinaHead(RetinaHead):
         self, logits: Sequence[Tensor], deltas: Sequence[Tensor], grid: Grid, targets: Targets
     ) -> dict[str, Any]:
         normaliser = self._normaliser(targets.count.float())
-        class_losses, box_losses = [], []
-        for level_logits, level_deltas, level in zip(logits, deltas, targets.by_level(grid.counts)):
-            rows = level_losses.box_rows(level_deltas, level, pick=level_deltas.is_cpu)
-            scores = level_losses.object_scores(self, rows, level)
-            class_losses.append(
-                level_losses.class_loss(self, level_logits, level, scores, normaliser)
-            )
-            box_losses.append(level_losses.box_loss(self, rows, normaliser))
+        rows = level_losses.box_rows(level_losses.joined(deltas), targets, pick=deltas[0].is_cpu)
+        scores = level_losses.object_scores(self, rows, targets)
+        by_level = [None] * len(logits) if scores is None else scores.split(grid.counts, dim=1)
+        class_losses = [
+            level_losses.class_loss(self, *level, normaliser)
+            for level in zip(logits, targets.by_level(grid.counts), by_level)
+        ]
+        assert grid.on_level is not None
+        box_losses = level_losses.box_losses(self, rows, grid.on_level, normaliser)
         images = len(targets.state)
         return {
             'loss_cls': class_losses,

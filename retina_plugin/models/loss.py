@@ -18,6 +18,10 @@ from retina_plugin.ops.focal_sum import focal_loss_map_sum, focal_loss_sum
 _REDUCTIONS = ('none', 'mean', 'sum')
 
 
+class _BadOverride(UserError, AssertionError):
+    """Stock losses assert this, so their callers catch an AssertionError."""
+
+
 @MODELS.register_module()
 class CutoffFocalLoss(nn.Module):
     """Focal loss whose branch is picked by `target > cutoff`. The formula is in `ops/focal.py`.
@@ -29,6 +33,8 @@ class CutoffFocalLoss(nn.Module):
         cutoff: Targets above it take the object branch.
         activated: The predictions are probabilities, not logits.
         one_pass: Set to False to always run the readable reference.
+        quality: The object branch focuses on the score's distance from its soft target, not from
+            1. With `cutoff=0` and `alpha=None`, that is quality focal loss.
 
     Raises:
         UserError: A setting is out of range.
@@ -44,6 +50,7 @@ class CutoffFocalLoss(nn.Module):
         loss_weight: float = 1.0,
         activated: bool = False,
         one_pass: bool = True,
+        quality: bool = False,
     ) -> None:
         super().__init__()
         if not use_sigmoid:
@@ -63,6 +70,7 @@ class CutoffFocalLoss(nn.Module):
         self.loss_weight: float = loss_weight
         self.activated: bool = activated
         self.one_pass: bool = one_pass
+        self.quality: bool = quality
 
     def forward(
         self,
@@ -82,7 +90,9 @@ class CutoffFocalLoss(nn.Module):
         """
         reduction = reduction_override or self.reduction
         if reduction not in _REDUCTIONS:
-            raise UserError(f'reduction_override must be one of {_REDUCTIONS}, not {reduction!r}.')
+            raise _BadOverride(
+                f'reduction_override must be one of {_REDUCTIONS}, not {reduction!r}.'
+            )
         classes = pred.shape[-1]
         focal = self.settings(classes)
         if self.activated:
@@ -132,10 +142,11 @@ class CutoffFocalLoss(nn.Module):
         scores: Tensor | None,
         background: float,
         avg_factor: Tensor,
+        labelled: Tensor | None = None,
     ) -> Tensor:
         """The loss on a conv's output as it lies. `focal_loss_map_sum` gives the shapes."""
         focal = self.settings(logits[0].numel() // labels.shape[1])
-        total = focal_loss_map_sum(logits, labels, weights, scores, background, focal)
+        total = focal_loss_map_sum(logits, labels, weights, scores, background, focal, labelled)
         return self.loss_weight * weight_reduce_loss(total, None, 'mean', avg_factor)
 
     def settings(self, classes: int) -> Focal:
@@ -143,7 +154,7 @@ class CutoffFocalLoss(nn.Module):
         alpha = _alphas(self.alpha)
         if alpha is not None and len(alpha) not in (1, classes):
             raise UserError(f'alpha has {len(alpha)} values, but there are {classes} classes.')
-        return Focal(self.gamma, alpha, self.cutoff)
+        return Focal(self.gamma, alpha, self.cutoff, self.quality)
 
     def extra_repr(self) -> str:
         return f'gamma={self.gamma}, alpha={self.alpha}, cutoff={self.cutoff}'

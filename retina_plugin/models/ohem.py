@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torchvision
@@ -11,6 +10,7 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
 from retina_plugin.errors import UserError
+from retina_plugin.models.protocol import Head
 from retina_plugin.models.targets import Targets
 from retina_plugin.ops.matching import AnchorState
 
@@ -42,7 +42,7 @@ class OHEMAnchorMiner:
 
     @torch.no_grad()
     def __call__(
-        self, head: Any, logits: Sequence[Tensor], deltas: Sequence[Tensor], targets: Targets
+        self, head: Head, logits: Sequence[Tensor], deltas: Sequence[Tensor], targets: Targets
     ) -> Targets:
         """`targets`, with every anchor that was not mined set to ignore."""
         state = torch.full_like(targets.state, AnchorState.IGNORE)

@@ -9,6 +9,7 @@ from mmengine.registry import WEIGHT_INITIALIZERS
 from torch import Tensor, nn
 
 from retina_plugin.errors import UserError
+from retina_plugin.models.protocol import Head
 
 DEFAULT_PRIOR = 0.01
 Prior = float | Sequence[float] | None
@@ -33,7 +34,7 @@ class PriorBiasInit:
     As part of `init_cfg` it runs before any `Pretrained` entry, so loaded weights win.
     """
 
-    def __call__(self, head: Any) -> None:
+    def __call__(self, head: Head) -> None:
         bias = head.prior_bias()
         # A softmax head has one more channel, for background.
         bias = nn.functional.pad(bias, (0, head.cls_out_channels - len(bias)))

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,9 @@ from torch import Tensor
 from retina_plugin.models.anchor_cache import Grid
 from retina_plugin.models.assigner import IgnoreStateAssigner
 from retina_plugin.models.guards import require
-from retina_plugin.ops.matching import AnchorState
+from retina_plugin.models.protocol import Head
+from retina_plugin.ops.constants import constant
+from retina_plugin.ops.matching import AnchorState, Matches
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Targets:
     labels: Tensor  # (1 + M,)
     scores: Tensor | None  # (1 + M,), where the data gives scores.
     count: Tensor  # What the losses are divided by, before ranks are pooled.
+    iou: Tensor | None = None  # (B, N) with the nearest box, for `missing_labels`.
+    labelled: Tensor | None = None  # (B, classes) bool, if some image does not label them all.
 
     @property
     def is_object(self) -> Tensor:
@@ -38,11 +41,12 @@ class Targets:
     def by_level(self, counts: list[int]) -> list['Targets']:
         """The same targets, cut into the pyramid's levels."""
         parts = self.anchors.split(counts), self.state.split(counts, 1), self.box.split(counts, 1)
-        return [replace(self, anchors=a, state=s, box=b) for a, s, b in zip(*parts)]
+        ious = [None] * len(counts) if self.iou is None else self.iou.split(counts, 1)
+        return [replace(self, anchors=a, state=s, box=b, iou=i) for a, s, b, i in zip(*parts, ious)]
 
 
 def build_targets(
-    head: Any,
+    head: Head,
     grid: Grid,
     instances: Sequence[InstanceData],
     metas: Sequence[dict],
@@ -59,14 +63,15 @@ def build_targets(
     direct = takes_all and type(head.assigner).assign is IgnoreStateAssigner.assign
     border = head.train_cfg.get('allowed_border', -1)
 
-    states, rows, first_row = [], [], 1
+    states, rows, ious, first_row = [], [], [], 1
     for each, meta, regions in zip(instances, metas, ignored or [None] * len(instances)):
         padding = head.anchor_cache.padding(grid, meta, head.padding, border)
         if direct:
-            state, box, _ = head.assigner.match(grid.anchors, each, regions, padding)
+            state, box, iou = head.assigner.match(grid.anchors, each, regions, padding, grid.counts)
         else:
-            state, box = _assign_and_sample(head, grid, each, regions, padding)
+            state, box, iou = _assign_and_sample(head, grid, each, regions, padding)
         states.append(state)
+        ious.append(iou)
         rows.append((box + first_row) * (state == AnchorState.OBJECT))
         first_row += len(each.labels)
     state = torch.stack(states)
@@ -87,13 +92,23 @@ def build_targets(
         labels=F.pad(labels, (1, 0), value=classes),
         scores=scores,
         count=(state != AnchorState.IGNORE if counts_background else state > 0).sum(),
+        iou=torch.stack(ious) if head.missing_labels else None,
+        labelled=_labelled(metas, classes, grid.anchors.boxes),
     )
 
 
+def _labelled(metas: Sequence[dict], classes: int, like: Tensor) -> Tensor | None:
+    unlabelled = [frozenset(meta.get('unlabelled_classes', ())) for meta in metas]
+    if not any(unlabelled):
+        return None
+    rows = (tuple(float(label not in some) for label in range(classes)) for some in unlabelled)
+    return torch.stack([constant(row, like) for row in rows]).bool()
+
+
 def _assign_and_sample(
-    head: Any, grid: Grid, instances: InstanceData, regions: InstanceData | None, padding: Tensor
-) -> tuple[Tensor, Tensor]:
-    """States and box indices by way of MMDetection's interfaces, for any assigner and sampler."""
+    head: Head, grid: Grid, instances: InstanceData, regions: InstanceData | None, padding: Tensor
+) -> Matches:
+    """Matching by way of MMDetection's interfaces, for any assigner and sampler."""
     inside = (~padding).nonzero()[:, 0]
     priors = InstanceData(priors=grid.anchors.boxes[inside])
     extra = {}
@@ -108,4 +123,7 @@ def _assign_and_sample(
     state[inside[sampled.pos_inds]] = AnchorState.OBJECT
     box = torch.zeros_like(padding, dtype=torch.long)
     box[inside[sampled.pos_inds]] = sampled.pos_assigned_gt_inds
-    return state, box
+    iou = torch.zeros_like(padding, dtype=torch.float32)
+    if assigned.max_overlaps is not None:
+        iou[inside] = assigned.max_overlaps.float()
+    return Matches(state, box, iou)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from retina_plugin.ops.constants import constant, widen
 
+SMALLEST_GAP = 1e-6  # |y - p| counts as at least this, which keeps its slope finite.
+
 
 @dataclass(frozen=True)
 class Focal:
@@ -16,6 +18,7 @@ class Focal:
     gamma: float = 2.0
     alpha: tuple[float, ...] | None = (0.25,)
     cutoff: float = 0.5
+    quality: bool = False
 
     def balance(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """alpha and 1 - alpha, each of shape (1,) or (classes,)."""
@@ -31,6 +34,9 @@ def focal_loss(logits: Tensor, targets: Tensor, focal: Focal) -> Tensor:
                  (1 - alpha) * p^gamma    otherwise
         loss   = weight * (-y log p - (1 - y) log(1 - p))
 
+    With `quality`, the object branch has |y - p| in place of 1 - p (Li et al., 2020), so that its
+    loss is least where the score equals a soft target.
+
     Args:
         logits: (..., classes).
         targets: The same shape, in [0, 1].
@@ -43,6 +49,9 @@ def focal_loss(logits: Tensor, targets: Tensor, focal: Focal) -> Tensor:
     # log(1 - p_t). In log space, gamma < 1 never meets the infinite slope of 0^gamma. The clamp
     # acts where 1 - p_t is already 1, and keeps the largest logits from giving inf * 0.
     log_miss = F.logsigmoid(torch.where(is_object, -x, x).clamp(max=100))
+    if focal.quality:
+        log_gap = (y - x.sigmoid()).abs().clamp(min=SMALLEST_GAP).log()
+        log_miss = torch.where(is_object, log_gap, log_miss)
     return alpha_t * torch.exp(focal.gamma * log_miss) * cross_entropy
 
 

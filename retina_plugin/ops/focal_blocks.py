@@ -64,6 +64,7 @@ class _BackgroundPass(torch.autograd.Function):
         ctx: Any,
         logits: Tensor,
         weights: Tensor,
+        labelled: Tensor | None,
         outer: Tensor,
         inner: Tensor,
         target: float,
@@ -78,6 +79,9 @@ class _BackgroundPass(torch.autograd.Function):
         totals = []
         for rows, classes in _blocks(*logits.shape):
             weight = weights[rows] * balance[classes, None] if per_class else weights[rows]
+            if labelled is not None:
+                images = torch.arange(*rows.indices(len(logits))) // (len(logits) // len(labelled))
+                weight = weight * labelled[images, classes, None]
             x = widen(logits[rows, classes])
             out = None if grad is None else grad[rows, classes]
             totals.append(_background_block(x, weight, target, focal.gamma, out))
@@ -91,7 +95,7 @@ class _BackgroundPass(torch.autograd.Function):
         retained = torch._C._autograd._get_current_graph_task_keep_graph()
         grad = grad * scale if retained else grad.mul_(scale)
         grad[outer, :, inner] = row_grad.to(grad.dtype)
-        return grad, None, None, None, None, None, None
+        return grad, None, None, None, None, None, None, None
 
 
 def blockwise_sum(
@@ -101,15 +105,17 @@ def blockwise_sum(
     scores: Tensor | None,
     background: float,
     focal: Focal,
+    labelled: Tensor | None = None,
 ) -> Tensor:
     """`focal_loss_sum` with no temporary of the logits' size but their gradient."""
     classes = logits.shape[1]
     is_object = labels != classes
     where = is_object.nonzero(as_tuple=True)
     needs_grad = logits.requires_grad and torch.is_grad_enabled()
+    plain = weights * ~is_object
     with torch.autocast('cpu', enabled=False):
         total, rows = _BackgroundPass.apply(
-            logits.contiguous(), weights * ~is_object, *where, background, focal, needs_grad
+            logits.contiguous(), plain, labelled, *where, background, focal, needs_grad
         )
     targets = dense_targets(
         labels[where], classes, None if scores is None else scores[where], background

@@ -2,6 +2,7 @@
 
 import importlib.util
 import warnings
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -13,18 +14,33 @@ from retina_plugin.ops.focal_blocks import blockwise_sum
 
 @cache
 def has_kernel(device: torch.device) -> bool:
-    """Whether the Triton kernel can run on `device`, found out by one small launch."""
+    """Whether the Triton kernel runs on `device`, and gives the reference's loss and gradient."""
     if device.type != 'cuda' or importlib.util.find_spec('triton') is None:
         return False
     try:
         from retina_plugin.ops.focal_triton import kernel_sum
 
-        ones = torch.ones(2, 2, 2, device=device)
-        kernel_sum(ones, ones[0].long(), ones[0], None, 0.0, Focal())
-    except Exception as error:  # No C compiler, no Python headers, or a card that is too old.
+        check_against_reference(kernel_sum, device)
+    except Exception as error:  # Or no C compiler, no Python headers, or a card that is too old.
         warnings.warn(f'Triton cannot run here, so plain torch is used: {error}', stacklevel=2)
         return False
     return True
+
+
+def check_against_reference(implementation: Callable[..., Tensor], device: torch.device) -> None:
+    """Raise an ArithmeticError if, on a small input, it is not the CPU's float64 reference."""
+    draw = torch.Generator().manual_seed(0)  # Its own, so that the run's random stream is kept.
+    with torch.inference_mode(False), torch.enable_grad():
+        logits = 4 * torch.randn(4, 7, 131, generator=draw) - 2
+        labels = torch.randint(21, (4, 131), generator=draw).clamp(max=7)
+        given = labels, *torch.rand(2, 4, 131, generator=draw)
+        outcomes = []
+        for function, x in ((implementation, logits.to(device)), (reference_sum, logits.double())):
+            loss = function(x.requires_grad_(), *(t.to(x.device) for t in given), 0.0, Focal())
+            outcomes.append([loss.detach(), *torch.autograd.grad(loss, x)])
+    for name, found, wanted in zip(('loss', 'gradient'), *outcomes):
+        if not torch.allclose(found.cpu().double(), wanted, rtol=1e-3, atol=1e-5):
+            raise ArithmeticError(f"the kernel's {name} is wrong on {device}")
 
 
 def reference_sum(
@@ -34,10 +50,15 @@ def reference_sum(
     scores: Tensor | None,
     background: float,
     focal: Focal,
+    labelled: Tensor | None = None,
 ) -> Tensor:
     """`focal_loss_sum` by way of dense targets."""
     targets = dense_targets(labels, logits.shape[1], scores, background)
-    return (focal_loss(logits.transpose(1, 2), targets, focal) * weights[..., None]).sum()
+    loss = focal_loss(logits.transpose(1, 2), targets, focal) * weights[..., None]
+    if labelled is not None:
+        of_row = labelled.repeat_interleave(len(logits) // len(labelled), dim=0)
+        loss = loss * (of_row[:, None] | (labels != logits.shape[1])[..., None])
+    return loss.sum()
 
 
 def focal_loss_sum(
@@ -47,6 +68,7 @@ def focal_loss_sum(
     scores: Tensor | None,
     background: float,
     focal: Focal,
+    labelled: Tensor | None = None,
 ) -> Tensor:
     """The weighted loss, summed over anchors and classes, as a float32 scalar.
 
@@ -57,6 +79,8 @@ def focal_loss_sum(
         weights: (outer, inner). An ignored anchor has 0.
         scores: (outer, inner) targets at the labels, or None for 1.
         background: The target of every other element.
+        labelled: (images, classes) bool, where the images share the outer axis equally. A class
+            that an image does not label adds no loss there, except on anchors with an object.
     """
     implementation = reference_sum
     # Both fast versions put the constant target on the background branch, and differentiate
@@ -68,7 +92,7 @@ def focal_loss_sum(
             from retina_plugin.ops.focal_triton import kernel_sum
 
             implementation = kernel_sum
-    return implementation(logits, labels, weights, scores, background, focal)
+    return implementation(logits, labels, weights, scores, background, focal, labelled)
 
 
 def focal_loss_map_sum(
@@ -78,6 +102,7 @@ def focal_loss_map_sum(
     scores: Tensor | None,
     background: float,
     focal: Focal,
+    labelled: Tensor | None = None,
 ) -> Tensor:
     """`focal_loss_sum` on a (B, anchors * classes, H, W) map, contiguous or channels-last.
 
@@ -98,4 +123,5 @@ def focal_loss_map_sum(
     else:
         logits = logits.reshape(-1, channels // anchors, cells)
     scores = None if scores is None else lay_out(scores)
-    return focal_loss_sum(logits, lay_out(labels), lay_out(weights), scores, background, focal)
+    labels, weights = lay_out(labels), lay_out(weights)
+    return focal_loss_sum(logits, labels, weights, scores, background, focal, labelled)

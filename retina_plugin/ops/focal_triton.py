@@ -13,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from retina_plugin.ops.focal import Focal
+from retina_plugin.ops.focal import SMALLEST_GAP, Focal
 
 BLOCK = 1024
+_SMALLEST_GAP = tl.constexpr(SMALLEST_GAP)
 
 
 @triton.jit
@@ -24,6 +25,7 @@ def focal_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as
     labels,
     weights,
     scores,
+    labelled,
     object_balance,
     background_balance,
     scale,
@@ -31,11 +33,14 @@ def focal_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as
     count,
     classes,
     inner,
+    per_image,
     background,
     gamma,
     cutoff,
     PER_CLASS: tl.constexpr,
     SOFT: tl.constexpr,
+    QUALITY: tl.constexpr,
+    PARTIAL: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -52,7 +57,8 @@ def focal_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as
     anchor = (row // classes + channel // classes) * inner + along % inner
 
     x = tl.load(logits + start + lane, mask=live, other=0.0).to(tl.float32)
-    at_label = tl.load(labels + anchor, mask=live, other=-1) == label
+    own_label = tl.load(labels + anchor, mask=live, other=-1)
+    at_label = own_label == label
     if SOFT:
         y = tl.where(at_label, tl.load(scores + anchor, mask=live, other=0.0), background)
     else:
@@ -72,13 +78,21 @@ def focal_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as
     series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
     log1p = tl.where(small < 0.03, series, tl.log(1.0 + small))
     cross_entropy = tl.maximum(z, 0.0) - y * z + log1p
-    focus = tl.exp(gamma * (tl.minimum(z, 0.0) - log1p))
-    focus *= alpha * tl.load(weights + anchor, mask=live, other=0.0)
+    p = tl.where(z >= 0, 1.0, small) / (1.0 + small)
+    log_miss = tl.minimum(z, 0.0) - log1p
+    slope = tl.where(z >= 0, small, 1.0) / (1.0 + small)  # Of log_miss, against z.
+    if QUALITY:
+        apart = tl.abs(p - y) > _SMALLEST_GAP
+        gap = tl.where(apart, p - y, _SMALLEST_GAP)
+        log_miss = tl.where(is_object, tl.log(tl.abs(gap)), log_miss)
+        slope = tl.where(is_object, tl.where(apart, slope * p / gap, 0.0), slope)
+    focus = tl.exp(gamma * log_miss) * alpha * tl.load(weights + anchor, mask=live, other=0.0)
+    if PARTIAL:
+        known = tl.load(labelled + anchor // per_image * classes + label, mask=live, other=0)
+        focus = tl.where((known != 0) | (own_label != classes), focus, 0.0)
 
     if BACKWARD:
-        p = tl.where(z >= 0, 1.0, small) / (1.0 + small)
-        q = tl.where(z >= 0, small, 1.0) / (1.0 + small)
-        grad = (focus * q * cross_entropy * gamma + focus * (p - y)) * tl.load(scale)
+        grad = (focus * slope * cross_entropy * gamma + focus * (p - y)) * tl.load(scale)
         grad = tl.where(is_object, -grad, grad)
         tl.store(out + start + lane, grad.to(out.dtype.element_ty), mask=live)
     else:
@@ -88,7 +102,7 @@ def focal_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as
 def _launch(
     tensors: tuple[Any, ...], background: float, focal: Focal, scale: Tensor | None
 ) -> Tensor:
-    logits, labels, weights, scores = tensors
+    logits, labels, weights, scores, labelled = tensors
     blocks = triton.cdiv(logits.numel(), BLOCK)
     backward = scale is not None
     out = torch.empty_like(logits) if backward else weights.new_empty(blocks)
@@ -99,16 +113,20 @@ def _launch(
             labels,
             weights,
             weights if scores is None else scores,  # An unused pointer still needs a tensor.
+            weights if labelled is None else labelled,
             *balance,
             scale if backward else weights,
             out,
             logits.numel(),
             *logits.shape[1:],
+            1 if labelled is None else labels.numel() // len(labelled),
             float(background),
             float(focal.gamma),
             float(focal.cutoff),
             PER_CLASS=len(balance[0]) > 1,
             SOFT=scores is not None,
+            QUALITY=focal.quality,
+            PARTIAL=labelled is not None,
             BACKWARD=backward,
             BLOCK=BLOCK,
         )
@@ -127,7 +145,7 @@ class _KernelSum(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         background, focal = ctx.settings
         grad = _launch(ctx.saved_tensors, background, focal, scale.float())
-        return None, None, grad, None, None, None
+        return None, None, grad, None, None, None, None
 
 
 def kernel_sum(
@@ -137,6 +155,7 @@ def kernel_sum(
     scores: Tensor | None,
     background: float,
     focal: Focal,
+    labelled: Tensor | None = None,
 ) -> Tensor:
     """`focal_loss_sum` with no host sync, for float32, float16 and bfloat16 logits."""
     return _KernelSum.apply(
@@ -146,4 +165,5 @@ def kernel_sum(
         labels.contiguous(),
         weights.float().contiguous(),
         None if scores is None else scores.float().contiguous(),
+        None if labelled is None else labelled.contiguous(),
     )

@@ -55,6 +55,11 @@ class Anchors:
         return len(self.boxes)
 
     @cached_property
+    def centres(self) -> Tensor:
+        """(2, N) x and y."""
+        return (self.columns[:2] + self.columns[2:4]) / 2
+
+    @cached_property
     def hulls(self) -> Tensor:
         """(4, runs) corners."""
         return hulls(self.runs)
@@ -99,14 +104,15 @@ def match(
 
 def _in_regions(anchors: Anchors, regions: Tensor, rules: Rules) -> Tensor:
     covered = torch.zeros(len(anchors), dtype=torch.bool, device=regions.device)
-    for some in columns(regions)[:, :, None].split(_chunk(len(anchors)), dim=1):
+    for some in columns(regions)[:, :, None].split(chunk_size(len(anchors)), dim=1):
         area = anchors.columns[4] if rules.region_share_of_anchor else some[4]
         share = intersection(some, anchors.columns[:, None]).div_(area.clamp(min=1e-6))
         covered |= share.amax(dim=0) > rules.region_iof
     return covered
 
 
-def _chunk(rows: int) -> int:
+def chunk_size(rows: int) -> int:
+    """How many boxes to compare at once with `rows` anchors."""
     return max(1, _MATRIX // max(1, rows))
 
 
@@ -129,7 +135,7 @@ def _overlaps(
             return block_overlaps(runs, anchors.hulls, some, rules.object_iou, *claims)
         return dense_overlaps(runs.flatten(1), some, *claims)
 
-    step = _chunk(2 * runs.shape[1] if sparse else count)
+    step = chunk_size(2 * runs.shape[1] if sparse else count)
     chunks = columns(boxes).to(runs.dtype).split(step, dim=1)
     total = compare(chunks[0])
     for number, some in enumerate(chunks[1:], start=1):

@@ -6,6 +6,7 @@ Run as a program under TRITON_INTERPRET=1, it puts the kernel through them with 
 import itertools
 
 import torch
+import torch.nn.functional as F
 from helpers.formula import formula
 
 from retina_plugin.ops.focal import Focal
@@ -45,6 +46,30 @@ def check_formula(implementation, device, dtype, shape, gamma, alpha, soft, back
     assert not grad[weights == 0].any()
 
 
+def check_quality_and_partial_labels(implementation, device, shape, gamma):
+    outer, classes, inner = shape
+    x = (3 * torch.randn(shape) - 2).double().requires_grad_()
+    labels = torch.randint(3 * classes, (outer, inner)).clamp(max=classes)
+    scores, labelled = torch.rand(outer, inner) * 0.9 + 0.1, torch.rand(2, classes) < 0.5
+    targets = torch.zeros(outer, classes + 1, inner).scatter(1, labels[:, None], scores[:, None])
+    targets = targets[:, :classes].double()
+    each = F.binary_cross_entropy_with_logits(x, targets, reduction='none')
+    each = each * (targets - x.sigmoid()).abs() ** gamma  # Quality focal loss, as in its paper.
+    wanted = sum(
+        each[row, :, labels[row] < classes].sum()
+        + each[row, labelled[row * 2 // outer]][:, labels[row] == classes].sum()
+        for row in range(outer)
+    )
+
+    narrow = x.detach().float().to(device).requires_grad_()
+    given = (each.to(device) for each in (labels, torch.ones(outer, inner), scores))
+    value = implementation(narrow, *given, 0.0, Focal(gamma, None, 0.0, True), labelled.to(device))
+    grad, slopes = torch.autograd.grad(value, narrow)[0].cpu(), torch.autograd.grad(wanted, x)[0]
+    torch.testing.assert_close(value.double().cpu(), wanted, rtol=1e-5, atol=0)
+    torch.testing.assert_close(grad.double(), slopes, rtol=1e-3, atol=1e-5)
+    assert not grad[slopes == 0].any()
+
+
 def check_extremes(implementation, device):
     labels, weights = torch.tensor([[0], [1], [2]], device=device), torch.ones(3, 1, device=device)
     for dtype, gamma in itertools.product(DTYPES, (0.0, 0.5, 5.0)):
@@ -64,6 +89,8 @@ def check_all(implementation, device):
     torch.manual_seed(0)
     for dtype, shape, settings in itertools.product(DTYPES, SHAPES, SETTINGS):
         check_formula(implementation, device, dtype, shape, **settings)
+    for shape, gamma in itertools.product(SHAPES, (2.0, 1.5)):
+        check_quality_and_partial_labels(implementation, device, shape, gamma)
     check_extremes(implementation, device)
 
 

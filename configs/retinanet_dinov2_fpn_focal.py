@@ -1,0 +1,15 @@
+# The most accurate from few labels: the photo recipe on DINOv2-S. It needs the `timm` extra.
+_base_ = './retinanet_r18_fpn_focal_photo.py'
+
+model = dict(
+    backbone=dict(
+        _delete_=True,
+        type='TimmBackbone',
+        name='vit_small_patch14_dinov2',
+        trained_blocks=4,
+        tapped_blocks=(5, 8, 11),
+        init_cfg=dict(type='Pretrained', checkpoint='hf://timm/vit_small_patch14_dinov2.lvd142m'),
+    ),
+    neck=dict(in_channels=[128, 1152, 1152], start_level=0),
+)
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys={'backbone.net': dict(lr_mult=0.05)}))

@@ -1,0 +1,58 @@
+# The default: ordinary photographs, on a laptop, with nothing to tune.
+_base_ = './retinanet_r18_fpn_focal.py'
+
+model = dict(
+    type='FastRetinaNet',  # Channels-last.
+    compile_convs=False,  # The run is too short to repay compiling.
+    backbone=dict(frozen_stages=1, norm_eval=False),
+    neck=dict(out_channels=96, add_extra_convs='on_output'),
+    bbox_head=dict(
+        in_channels=96,
+        feat_channels=96,
+        stacked_convs=2,
+        norm_cfg=dict(type='GN', num_groups=16),
+        anchor_generator=dict(octave_base_scale=5, scales_per_octave=1, ratios=[1.0]),
+        reg_decoded_bbox=True,
+        loss_bbox=dict(type='GIoULoss', loss_weight=2.0),
+        soft_target='iou',
+        loss_cls=dict(alpha=None, cutoff=0.0, quality=True),
+        bbox_coder=dict(target_stds=[0.1, 0.1, 0.2, 0.2]),
+    ),
+    train_cfg=dict(assigner=dict(adaptive_topk=9)),
+    test_cfg=dict(score_thr=0.03, nms=dict(iou_threshold=0.6)),
+)
+
+train_pipeline = [
+    dict(type='LoadImageFromFile'),
+    dict(type='LoadAnnotations', with_bbox=True),
+    dict(type='RandomView', scale=(640, 640), crop_size=448),
+    dict(type='PackDetInputs'),
+]
+test_pipeline = [
+    dict(type='LoadImageFromFile'),
+    dict(type='Resize', scale=(640, 640), keep_ratio=True),
+    dict(type='LoadAnnotations', with_bbox=True),
+    dict(
+        type='PackDetInputs',
+        meta_keys=('img_id', 'img_path', 'ori_shape', 'img_shape', 'scale_factor'),
+    ),
+]
+no_workers = dict(num_workers=0, persistent_workers=False)  # The cores are better spent on convs.
+train_dataloader = dict(
+    batch_size=4,
+    batch_sampler=None,  # Every window is square, so there is no need to group by shape.
+    dataset=dict(pipeline=train_pipeline),
+    **no_workers,
+)
+val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
+test_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
+tta_pipeline = None  # --tta flips only: stock's scales are for 800 px models.
+
+train_cfg = dict(max_epochs=14)
+optim_wrapper = dict(optimizer=dict(lr=1e-3), clip_grad=dict(max_norm=10))
+auto_scale_lr = dict(base_batch_size=4)
+param_scheduler = [
+    dict(type='LinearLR', start_factor=0.04, by_epoch=False, begin=0, end=100),
+    dict(type='CosineAnnealingLR', by_epoch=True, begin=0, end=14, convert_to_iter_based=True),
+]
+default_hooks = dict(logger=dict(interval=20))

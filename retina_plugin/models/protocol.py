@@ -1,0 +1,38 @@
+"""What the head's helpers read from it."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from mmengine import ConfigDict
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from retina_plugin.models.anchor_cache import AnchorCache
+    from retina_plugin.models.missing_labels import MissingLabels
+
+
+class Head(Protocol):
+    """`PriorRetinaHead`, as its helpers see it. `Any` marks a part that a config may swap."""
+
+    num_classes: int
+    num_base_priors: int
+    cls_out_channels: int
+    use_sigmoid_cls: bool
+    reg_decoded_bbox: bool
+    label_smoothing: float
+    soft_target: str | None
+    padding: str
+    threshold_first: bool
+    train_cfg: ConfigDict
+    retina_cls: nn.Conv2d
+    anchor_cache: 'AnchorCache'
+    missing_labels: 'MissingLabels | None'
+    assigner: Any
+    sampler: Any
+    bbox_coder: Any
+    loss_cls: Any
+    loss_bbox: Any
+
+    def prior_bias(self) -> Tensor: ...
+
+    def _predict_by_feat_single(self, *args: Any, **kwargs: Any) -> InstanceData: ...
