@@ -1,7 +1,8 @@
 """Sorting a model's mistakes into kinds, and the AP that each kind costs.
 
-The kinds and their costs follow Bolya et al., TIDE (arXiv 2008.08115). They differ in one way: a
-detection is judged by the box that it overlaps most, so that a neighbour can't hide a wrong label.
+The kinds and their costs follow Bolya et al., TIDE (arXiv 2008.08115). Two rules differ, so that
+a neighbour can't hide a wrong or missing label: a detection is judged by the box that it overlaps
+most, and it is not on a box that another has found if its centre lies outside that box.
 """
 
 import enum
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from retina_plugin.evaluation.columns import as_columns
-from retina_plugin.evaluation.matching import NO_BOX, first_come, marked, overlapping
+from retina_plugin.evaluation.matching import NO_BOX, Pairs, first_come, marked, overlapping
 from retina_plugin.evaluation.records import ImageResult
 from retina_plugin.evaluation.scoring import MATCH_IOU, average_precision, mean_ap
 
@@ -69,6 +70,7 @@ class Review:
         self.wrong = ~marked(matches.detections, count)
 
         rows = np.flatnonzero(self.wrong[pairs.detections] & ~labelled.crowd[pairs.boxes])
+        rows = rows[~self._beside(pairs[rows], matches)]
         rows = rows[np.unique(pairs.detections[rows], return_index=True)[1]]
         nearest = pairs[rows]
         self.boxes, self.kinds = np.full(count, NO_BOX), np.full(count, Kind.UNLABELLED, np.int8)
@@ -124,6 +126,12 @@ class Review:
         order = np.lexsort((-self.found.scores, labels)) if moved else slice(None)
         wrong = self.wrong & ~these
         return average_precision(labels[order], correct[order], wrong[order], objects)
+
+    def _beside(self, pairs: Pairs, matches: Pairs) -> np.ndarray:
+        found, boxes = self.found.boxes[pairs.detections], self.labelled.boxes[pairs.boxes]
+        centres = (found[:, :2] + found[:, 2:]) / 2
+        outside = ((centres < boxes[:, :2]) | (centres > boxes[:, 2:])).any(axis=1)
+        return outside & marked(matches.boxes, len(self.labelled.labels))[pairs.boxes]
 
     def _best_first(self, detections: np.ndarray) -> np.ndarray:
         rows = np.flatnonzero(detections)

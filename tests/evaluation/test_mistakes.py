@@ -39,6 +39,12 @@ def test_a_neighbour_of_the_detected_class_does_not_hide_a_wrong_label():
     assert kinds(sample(labelled, found)) == [Kind.WRONG_CLASS]
 
 
+def test_a_detection_beside_a_found_box_is_another_object():
+    beside, part = ([25, 0, 65, 40], 0, 0.9), ([0, 0, 20, 20], 0, 0.8)
+    assert kinds(sample([(A, 0)], [beside])) == [Kind.LOOSE_BOX]
+    assert kinds(sample([(A, 0)], [beside, part, (A, 0, 0.7)])) == [Kind.UNLABELLED, Kind.LOOSE_BOX]
+
+
 def test_what_is_ignored_or_unlabelled_is_no_mistake():
     labelled = [(A, 0, dict(iscrowd=1)), (B, 0, dict(ignore_flag=1, iscrowd=0))]
     found = [([0, 0, 9, 9], 0, 0.9), ([9, 9, 19, 19], 0, 0.9), (B, 0, 0.9), (C, 1, 0.9)]
