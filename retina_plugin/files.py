@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from retina_plugin.errors import UserError
 
 StrPath = str | os.PathLike[str]
+_RECORD = '.retina-{}'
 
 
 @contextmanager
@@ -87,13 +88,14 @@ class Outputs:
         earlier: bool = False,
     ) -> None:
         self.folder, self._command = Path(folder), command
-        self._record = self.folder / f'.retina-{command}'
+        self._record = self.folder / _RECORD.format(command)
         self._names, self._inputs, self._earlier = list(names), inputs, earlier
         self._claimed: set[str] = set()
         self._aside: Path | None = None
 
     def __enter__(self) -> 'Outputs':
-        self._known, self._is_new = self._read_record(), not os.path.exists(self.folder)
+        self._known = recorded(self.folder, self._command)
+        self._is_new = not os.path.exists(self.folder)
         files = [name for name in self._names if not name.endswith('/')]
         for name in self._names:
             path = self.folder / name
@@ -123,9 +125,22 @@ class Outputs:
         self._claimed.add(name)
         return path
 
+    def drop_stale(self, subfolder: str) -> None:
+        """Delete what an earlier run wrote under a name such as `crops/`, and this one did not."""
+        for name in self._known.keys() - self._claimed:
+            path = self.folder / name
+            ours = name.startswith(subfolder) and '..' not in Path(name).parts
+            unchanged = ours and (stamp := _stamp(path)) and stamp == self._known[name]
+            if unchanged and _identity(path) not in self._input_ids:
+                path.unlink()
+                self._claimed.add(name)
+                with suppress(OSError):
+                    path.parent.rmdir()
+
     def __exit__(self, *error: object) -> None:
         stamps = {name: _stamp(self.folder / name) for name in self._claimed}
-        record = {name: stamp for name, stamp in {**self._read_record(), **stamps}.items() if stamp}
+        stamps = recorded(self.folder, self._command) | stamps
+        record = {name: stamp for name, stamp in stamps.items() if stamp}
         # On a full disk the names recorded at the start will do, and the work's error matters more.
         with suppress(OSError, UserError):
             if record:
@@ -157,15 +172,17 @@ class Outputs:
         (self._aside / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).rename(self._aside / name)
 
-    def _read_record(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._record.read_bytes()))
-        except (OSError, TypeError, ValueError):  # With no record, nothing is replaced.
-            return {}
-
     def _write_record(self, record: dict[str, Any]) -> None:
         with atomic_write(self._record) as file:
             file.write(json.dumps(record).encode())
+
+
+def recorded(folder: StrPath, command: str) -> dict[str, Any]:
+    """The names that a command has written in a folder, each with its size and date."""
+    try:
+        return dict(json.loads(Path(folder, _RECORD.format(command)).read_bytes()))
+    except (OSError, TypeError, ValueError):  # With no record, nothing is replaced.
+        return {}
 
 
 def earlier_folder(folder: Path, when: float) -> Path:

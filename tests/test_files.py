@@ -3,7 +3,7 @@
 import pytest
 
 from retina_plugin.errors import UserError
-from retina_plugin.files import Outputs, atomic_write
+from retina_plugin.files import Outputs, atomic_write, recorded
 
 
 def write(path, text):
@@ -81,6 +81,17 @@ def test_files_named_during_the_work(tmp_path):
         with Outputs(tmp_path, 'predict', ['crops/']) as outputs:
             write(outputs.add('crops/0.jpg'), text)
     assert texts(tmp_path) == ['mine', 'second']
+
+
+def test_stale_files_go_unless_they_were_edited(tmp_path):
+    command(tmp_path, 'first', ['a.json', 'crops/cat/0.jpg', 'crops/dog/0.jpg', 'crops/dog/1.jpg'])
+    write(tmp_path / 'crops/dog/1.jpg', 'retouched')
+    with Outputs(tmp_path, 'predict', ['crops/']) as outputs:
+        write(outputs.add('crops/dog/0.jpg'), 'second')
+        outputs.drop_stale('crops/')
+    assert texts(tmp_path) == ['first', 'retouched', 'second']
+    assert not (tmp_path / 'crops/cat').exists()
+    assert set(recorded(tmp_path, 'predict')) == {'a.json', 'crops/dog/0.jpg', 'crops/dog/1.jpg'}
 
 
 def test_a_run_that_wrote_nothing_leaves_nothing(tmp_path):
