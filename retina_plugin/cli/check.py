@@ -1,100 +1,51 @@
-"""Report what is wrong with a data set, and how well a config's anchors fit it."""
+"""Report what is wrong with a data set, and how well a config suits it."""
 
 import argparse
 import json
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 
-from rich.cells import cell_len
-
-from retina_plugin.cli.options import add_data_options, positive_int
-from retina_plugin.config.catalog import load_config
-from retina_plugin.config.flags import apply_image_size
-from retina_plugin.data import Finding, load_data
-from retina_plugin.data.findings import printable
+from retina_plugin import inspection
+from retina_plugin.cli.options import add_data_options, data_options, positive_int
+from retina_plugin.config.catalog import DEFAULT_CONFIG
+from retina_plugin.data import Finding
 from retina_plugin.errors import UserError
-from retina_plugin.inspection import Checkup, check_data
-from retina_plugin.inspection.report import write_report
-from retina_plugin.inspection.wording import describe_setting, outcome_table
+from retina_plugin.inspection.checking import SAMPLE
+
+_KEYWORDS = ('config', 'image_size', 'sample', 'report', 'sheet')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('data', metavar='DATA', help='a folder, an annotation file, or demo')
+    add = parser.add_argument
+    add('data', nargs='*', metavar='DATA', help='a folder, an annotation file, or demo')
+    add('--data', dest='more', action='append', metavar='PATH', help='the same; may be repeated')
     add_data_options(parser)
-    parser.add_argument(
-        '--config',
-        default='retinanet_r50_fpn_focal',
-        help='whose anchors, assigner and input size to try (default: %(default)s)',
-    )
-    parser.add_argument(
-        '--image-size', type=positive_int, metavar='N', help='the longer side, as for train'
-    )
-    parser.add_argument(
+    add('--config', help=f'whose input size and anchors to try (default: {DEFAULT_CONFIG})')
+    add('--image-size', type=positive_int, metavar='N', help='the longer side, as for train')
+    add(
         '--sample',
         type=positive_int,
-        default=1000,
+        default=SAMPLE,
         metavar='N',
         help='match anchors on at most this many training images (default: %(default)s)',
     )
-    parser.add_argument('--json', action='store_true', help='print JSON in place of text')
-    parser.add_argument('--report', type=Path, metavar='DIR', help='also write DIR/index.html')
+    add('--json', action='store_true', help='print JSON in place of text')
+    add('--report', metavar='DIR', help='also write DIR/index.html')
+    add('--sheet', metavar='FILE.jpg', help='also draw augmented training samples with their boxes')
 
 
 def run(args: argparse.Namespace) -> int:
+    paths, keywords = [*args.data, *(args.more or ())], {k: getattr(args, k) for k in _KEYWORDS}
     try:
         with redirect_stdout(sys.stderr):  # Whatever a config or a library prints is not ours.
-            checkup = _check(args)
+            checkup = inspection.check(paths, **keywords, **data_options(args))
     except UserError as error:
         if args.json:
             refusal = Finding('refused', None, 1, [str(error)]).as_dict()
             nothing: dict = {'format': args.format, 'classes': [], 'splits': {}, 'anchors': None}
             print(json.dumps({**nothing, 'findings': [refusal], 'can_train': False}, indent=2))
         raise
-    if args.json:
-        print(json.dumps(checkup.as_dict(), indent=2))
-    else:
-        _print(checkup)
-    if args.report:
-        page = write_report(checkup, args.report)
-        print(f'Wrote {page}', file=sys.stderr if args.json else sys.stdout)
+    print(json.dumps(checkup.as_dict(), indent=2) if args.json else checkup)
+    for path in filter(None, (checkup.report, checkup.sheet)):
+        print(f'Wrote {path}', file=sys.stderr if args.json else sys.stdout)
     return 0 if checkup.can_train else 1
-
-
-def _check(args: argparse.Namespace) -> Checkup:
-    cfg = load_config(args.config)
-    if args.image_size:
-        apply_image_size(cfg, args.image_size)
-    data = load_data(args.data, format=args.format, images=args.images, val_data=args.val_data)
-    return check_data(data, cfg, args.config, args.sample)
-
-
-def _print(checkup: Checkup) -> None:
-    summary = checkup.as_dict()
-    splits, anchors = summary['splits'], summary['anchors']
-    print(f'{printable(summary["path"])} ({summary["format"].upper()})\n')
-    rows = [['', *splits]]
-    for key in ('images', 'boxes', 'dropped'):
-        rows.append([key, *(f'{split[key]:,}' for split in splits.values())])
-    rows.append(['boxes by class', *[''] * len(splits)])
-    for name in summary['classes']:
-        rows.append([f'  {name}', *(f'{split["by_class"][name]:,}' for split in splits.values())])
-    _print_table(rows)
-    if anchors:
-        print(f'\nAnchors of {describe_setting(anchors)}:')
-        _print_table(outcome_table(anchors))
-        if anchors['suggestion']:
-            print('\nFor the suggested anchors, put this in a config that inherits that one:\n')
-            print(anchors['suggestion']['config'])
-    for finding in checkup.findings:
-        print(f'\n{finding.severity.value}: {finding.describe()}')
-    print(f'\nTraining {"can" if checkup.can_train else "cannot"} go ahead.')
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    """Plain columns, which no terminal width cuts short."""
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*rows)]
-    for name, *cells in rows:
-        numbers = ''.join(cell.rjust(width + 3) for cell, width in zip(cells, widths[1:]))
-        print(f'{name}{" " * (widths[0] - cell_len(name))}{numbers}'.rstrip())

@@ -43,16 +43,13 @@ class JoinedData(DataSet):
 
     So an image that was trained on is not scored later because a set or an option was left out.
     A model-labelled set is only trained on. `given` has the joined train, val and test splits.
-
-    Attributes:
-        lookups: For each of `parts`, the array that turns its labels into ours, or into -1.
     """
 
     def __init__(self, parts: Sequence[DataSet], options: DataOptions) -> None:
         self._parts, self.options, self._notes = list(parts), options, Findings()
         names = join_names([part.classes for part in parts], self._notes)
         classes, edited = edit_names(names, options.rename, options.leave_out)
-        self.lookups = [edited[match_names(part.classes, names)] for part in parts]
+        self._lookups = [edited[match_names(part.classes, names)] for part in parts]
         mentions = Counter(name for part in parts for name in part.classes if name.isdecimal())
         numbers = [repr(name) for name, count in mentions.items() if count > 1]
         self._notes.add_many('numbered_class', None, len(numbers), numbers)
@@ -73,7 +70,7 @@ class JoinedData(DataSet):
 
     def labelled_by(self, part: DataSet, split: str) -> frozenset[int]:
         """`part.labelled`, in our labels."""
-        return frozenset(self._lookup(part)[list(part.labelled(split))].tolist()) - {-1}
+        return frozenset(self.lookup(part)[list(part.labelled(split))].tolist()) - {-1}
 
     def share_of(self, part: DataSet, name: str) -> Split | None:
         """The images of `part` that are meant for our split `name`, in its own labels."""
@@ -93,8 +90,9 @@ class JoinedData(DataSet):
         if changed:
             self._make_splits()
 
-    def _lookup(self, part: DataSet) -> np.ndarray:
-        return next(lookup for one, lookup in zip(self.parts, self.lookups) if one is part)
+    def lookup(self, part: DataSet) -> np.ndarray:
+        """The array that turns the labels of `part` into ours, or into -1."""
+        return next(lookup for one, lookup in zip(self.parts, self._lookups) if one is part)
 
     def _make_splits(self) -> None:
         found = (finding for part in self.parts for finding in part.findings)
@@ -113,12 +111,12 @@ class JoinedData(DataSet):
         self.given = {name: self.splits[name] for name in names if name in self.splits}
         for name, [first, *others] in ((name, pieces[name]) for name in self.splits):
             ids = {} if others else first.part.category_ids[first.part.given_name(name)]
-            labels = self._lookup(first.part)[list(ids)].tolist()
+            labels = self.lookup(first.part)[list(ids)].tolist()
             self.category_ids[name] = {at: id for at, id in zip(labels, ids.values()) if at >= 0}
 
     def _pieces(self, name: str) -> list[_Piece]:
         pieces = []
-        for part, lookup in zip(self.parts, self.lookups):
+        for part, lookup in zip(self.parts, self._lookups):
             if (split := self.share_of(part, name)) is None:
                 continue
             dropped = (

@@ -1,16 +1,22 @@
 """Checks that are too slow, or too much a matter of judgement, to run before every training."""
 
-import hashlib
-import os
-from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 
 import numpy as np
 
 from retina_plugin.data import DataSet, Split
 from retina_plugin.data.findings import Findings
-from retina_plugin.data.layout import ALL
+from retina_plugin.data.images import read_image
 from retina_plugin.data.progress import progress
 from retina_plugin.data.records import Kind
+from retina_plugin.data.splits import real_paths
+from retina_plugin.errors import UserError
+from retina_plugin.inspection.look_alikes import copies, fingerprint
+
+_BATCH = 64
+_OVERVIEW = 1024  # Pixels.
 
 
 def note_repeated_boxes(split: Split, name: str, classes: list[str], findings: Findings) -> None:
@@ -39,23 +45,55 @@ def note_crowded_images(split: Split, name: str, max_per_img: int, findings: Fin
     findings.add_many('crowded_image', name, len(rows), examples)
 
 
-def note_copied_images(data: DataSet, findings: Findings) -> None:
-    """Files with the same bytes in two splits. One file listed in both is a quick check."""
-    whole = data.given.get(ALL)
-    splits = {name: split for name, split in data.splits.items() if split is not whole}
-    by_size = defaultdict(list)
-    for name, split in splits.items():
-        for path in split.images.path:
-            by_size[os.path.getsize(path)].append((name, path))
-    suspects = [one for group in by_size.values() if len(dict(group)) > 1 for one in group]
-    seen: dict[bytes, tuple[str, str]] = {}
-    for name, path in progress('Comparing images between splits', suspects):
-        with open(path, 'rb') as file:
-            first_name, first = seen.setdefault(hashlib.sha256(file.read()).digest(), (name, path))
-        if first_name != name and _entry(first) != _entry(path):
-            findings.add('shared_image', name, f'{path} is a copy of {first} in {first_name}')
+def note_copied_images(
+    data: DataSet, findings: Findings, bands: Sequence[int] | None = None
+) -> None:
+    """Decode every image, and note those that show the same picture as one in another split.
+
+    One file that is listed in both is a quick check. An image that can't be decoded is an error,
+    as it would stop training.
+    """
+    # A 'test' that is not given is another name for all the images.
+    names = ('train', 'val', 'test') if 'test' in data.given else ('train', 'val')
+    splits = {name: data.splits[name] for name in names if name in data.splits}
+    pictures = {name: _pictures(split, name, bands, findings) for name, split in splits.items()}
+    for (first, theirs), (second, ours) in combinations(pictures.items(), 2):
+        listed = set(real_paths(splits[first]))
+        rows = [row for row, path in enumerate(real_paths(splits[second])) if path not in listed]
+        ours = {row: ours[row] for row in rows if row in ours}
+        for row, twin in copies(ours, theirs):
+            path, original = splits[second].images.path[row], splits[first].images.path[twin]
+            findings.add('shared_image', second, f'{path} is a copy of {original} in {first}')
 
 
-def _entry(path: str) -> tuple[str, str]:
-    folder, name = os.path.split(path)
-    return os.path.realpath(folder), name
+def _pictures(
+    split: Split, name: str, bands: Sequence[int] | None, findings: Findings
+) -> dict[int, np.ndarray]:
+    """The fingerprint of each image that can be decoded, by row."""
+
+    def look(row: int) -> np.ndarray | UserError:
+        try:
+            return fingerprint(overview(split, row, _OVERVIEW, bands))
+        except UserError as error:
+            return error
+
+    pictures = {}
+    with (
+        ThreadPoolExecutor(4) as pool,
+        progress(f'Decoding {name} images', total=len(split)) as bar,
+    ):
+        for start in range(0, len(split), _BATCH):  # Batches keep Ctrl-C prompt.
+            rows = range(start, min(start + _BATCH, len(split)))
+            for row, found in zip(rows, pool.map(look, rows)):
+                if isinstance(found, UserError):
+                    findings.add('cannot_train', None, str(found))
+                else:
+                    pictures[row] = found
+            bar.update(len(rows))
+    return pictures
+
+
+def overview(split: Split, row: int, longest: int, bands: Sequence[int] | None) -> np.ndarray:
+    """A reduced RGB copy of an image, which is not read whole if it is a large TIFF."""
+    width, height = split.images.size[row].tolist()
+    return read_image(split.images.path[row], (width, height))

@@ -1,6 +1,8 @@
 """Everything that `retina check` finds out, as one value."""
 
+from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from mmengine import Config
@@ -8,10 +10,12 @@ from mmengine import Config
 from retina_plugin.data import DataSet, Severity, Split
 from retina_plugin.data.checks import examine
 from retina_plugin.data.findings import Findings
+from retina_plugin.data.joining import JoinedData
 from retina_plugin.errors import UserError
 from retina_plugin.inspection import audit
 from retina_plugin.inspection.anchor_fit import AnchorShapes, fit_anchors
 from retina_plugin.inspection.coverage import Coverage, Matcher, Reach
+from retina_plugin.inspection.wording import describe
 
 GOOD_COVERAGE = 0.9  # Below this share of matched boxes, other anchors are looked for.
 GOOD_CLASS_COVERAGE = 0.5  # The same for any one class, as AP weighs a rare class like the rest.
@@ -30,14 +34,29 @@ class AnchorStudy:
     coverage_after: Coverage | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Checkup:
-    """`anchors` is None if there are no training boxes."""
+    """What `check` found. It prints as the command's text.
+
+    Attributes:
+        findings: From the most to the least severe.
+        anchors: None if there are no training boxes, or the config has no anchors to try.
+        report, sheet: The files that were written, if any.
+    """
 
     data: DataSet
     config: str
     findings: Findings
     anchors: AnchorStudy | None
+    report: Path | None = None
+    sheet: Path | None = None
+
+    def __repr__(self) -> str:
+        return describe(self.as_dict(), self.findings)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.data.classes
 
     @property
     def can_train(self) -> bool:
@@ -51,6 +70,7 @@ class Checkup:
             'format': data.format,
             'classes': data.classes,
             'splits': {name: _counts(split, data.classes) for name, split in data.given.items()},
+            'sets': _sets(data),
             'findings': [finding.as_dict() for finding in self.findings],
             'anchors': self._anchors(self.anchors) if self.anchors else None,
             'can_train': self.can_train,
@@ -126,7 +146,7 @@ def _study(data: DataSet, cfg: Config, matcher: Matcher, sample: int) -> AnchorS
     before = matcher.measure(split, images)
     if not len(before.rows):
         return None
-    if _is_poor(before):
+    if matcher.threshold is not None and _is_poor(before):
         better = fit_anchors(before.boxes, before.labels, matcher.generator, matcher.threshold)
         after = Matcher(cfg, better.as_config()).measure(split, images)
         if _merit(after) >= _merit(before) + WORTHWHILE_GAIN:
@@ -158,6 +178,8 @@ def _note_coverage(study: AnchorStudy, classes: list[str], findings: Findings) -
     coverage = study.coverage
     rows = coverage.rows[coverage.reach == Reach.NONE]
     findings.add_many('unreached_box', study.name, len(rows), map(study.split.describe_box, rows))
+    if study.matcher.threshold is None:  # No other anchors would do better.
+        return
     if _is_poor(coverage):
         text = f'{coverage.share(Reach.MATCHED):.1%} of all boxes have one.'
         if study.better:
@@ -178,4 +200,28 @@ def _counts(split: Split, classes: list[str]) -> dict:
         'boxes': len(split.boxes.label),
         'dropped': split.dropped,
         'by_class': dict(zip(classes, by_class)),
+    }
+
+
+def _sets(data: DataSet) -> list[dict]:
+    if isinstance(data, JoinedData) and len(data.parts) > 1:
+        return [_contribution(data, part) for part in data.parts]
+    return []
+
+
+def _contribution(data: JoinedData, part: DataSet) -> dict:
+    """What one of the data sets gives. `training_boxes` has only the classes that it labels."""
+    shares = {name: split for name in data.given if (split := data.share_of(part, name))}
+    labels = data.lookup(part)[shares['train'].boxes.label] if 'train' in shares else []
+    counts, labelled = Counter(np.asarray(labels).tolist()), data.labelled_by(part, 'train')
+    return {
+        'path': part.path,
+        'format': part.format,
+        'model_labelled': part.model_labelled,
+        'images': {name: len(split) for name, split in shares.items()},
+        'training_boxes': {
+            name: counts[label]
+            for label, name in enumerate(data.classes)
+            if data.options.fully_labelled or label in labelled
+        },
     }

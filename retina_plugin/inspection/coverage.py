@@ -24,7 +24,7 @@ from retina_plugin.errors import UserError
 class Reach(IntEnum):
     """How a box fares in matching."""
 
-    MATCHED = 0  # It has an anchor at the positive threshold.
+    MATCHED = 0  # It has an anchor at the positive threshold, or any under adaptive matching.
     FALLBACK = 1  # It has only the anchors that it claimed as its best.
     NONE = 2
 
@@ -70,6 +70,9 @@ class Matcher:
         cfg: Of a single-stage detector with anchors. The input size is its test pipeline's.
         anchor_changes: Keys that replace those of its anchor generator.
 
+    Attributes:
+        threshold: The IoU that makes an anchor an object. None under adaptive matching.
+
     Raises:
         UserError: The config has no anchors, or no IoU threshold for objects.
     """
@@ -78,7 +81,8 @@ class Matcher:
         try:
             model = cfg.model
             anchors = {**model.bbox_head.anchor_generator, **(anchor_changes or {})}
-            self.threshold = float(model.train_cfg.assigner.pos_iou_thr)
+            rules = model.train_cfg.assigner
+            self.threshold = None if rules.get('adaptive_topk') else float(rules.pos_iou_thr)
             pipeline = _innermost(cfg.test_dataloader.dataset).pipeline
         except AttributeError as error:
             raise UserError(
@@ -127,17 +131,18 @@ class Matcher:
         self, boxes: np.ndarray, ignored: np.ndarray, size: tuple[int, int]
     ) -> tuple[np.ndarray, torch.Tensor]:
         """Each box's `Reach`, and each anchor's 1-based box, or 0, or -1."""
-        anchors, truth = self._anchors(*size), torch.from_numpy(boxes).float()
+        (anchors, counts), truth = self._anchors(*size), torch.from_numpy(boxes).float()
         owners = self._assigner.assign(
             InstanceData(priors=anchors),
             InstanceData(bboxes=truth, labels=torch.zeros(len(truth), dtype=torch.int64)),
             InstanceData(bboxes=torch.from_numpy(ignored).float()),
+            num_level_priors=counts,
         ).gt_inds
         owner = owners[owners > 0] - 1
         overlap = bbox_overlaps(anchors[owners > 0], truth[owner], is_aligned=True)
         reach = np.full(len(boxes), Reach.NONE)
         reach[owner.numpy()] = Reach.FALLBACK
-        reach[owner[overlap >= self.threshold].numpy()] = Reach.MATCHED
+        reach[owner[overlap >= (self.threshold or 0)].numpy()] = Reach.MATCHED
         return reach, owners
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:
@@ -151,12 +156,15 @@ class Matcher:
             size = mmcv.rescale_size((width, height), size)
         return max(size[0], 1), max(size[1], 1)
 
-    def _make_anchors(self, width: int, height: int) -> torch.Tensor:
+    def _make_anchors(self, width: int, height: int) -> tuple[torch.Tensor, list[int]]:
+        """The anchors that training uses, and how many of them each level has."""
         padded = [ceil(side / self._divisor) * self._divisor for side in (width, height)]
         grids = [(ceil(padded[1] / y), ceil(padded[0] / x)) for x, y in self.generator.strides]
-        anchors = torch.cat(self.generator.grid_priors(grids, device='cpu'))
-        everywhere = torch.ones(len(anchors), dtype=torch.bool)
-        return anchors[anchor_inside_flags(anchors, everywhere, (height, width), self._border)]
+        levels = []
+        for level in self.generator.grid_priors(grids, device='cpu'):
+            valid = torch.ones(len(level), dtype=torch.bool)
+            levels.append(level[anchor_inside_flags(level, valid, (height, width), self._border)])
+        return torch.cat(levels), [len(level) for level in levels]
 
 
 def _innermost(dataset: Config) -> Config:

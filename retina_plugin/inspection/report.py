@@ -12,10 +12,13 @@ from matplotlib.ticker import ScalarFormatter
 from PIL import Image
 
 from retina_plugin.data.images import read_image
+from retina_plugin.data.layout import first_bytes
 from retina_plugin.files import atomic_write
 from retina_plugin.inspection.checkup import AnchorStudy, Checkup
 from retina_plugin.inspection.coverage import Reach
-from retina_plugin.inspection.wording import describe_setting, outcome_table
+from retina_plugin.inspection.wording import describe_setting, outcome_table, set_table, titles
+
+PAGE = 'index.html'
 
 # Told apart with any kind of colour blindness.
 _LEGEND = {
@@ -55,11 +58,21 @@ def write_report(checkup: Checkup, folder: Path) -> Path:
             'pictures': _worst_pictures(study, checkup.data.classes),
         }
     page = jinja2.Template(template, autoescape=True).render(
-        **summary, **parts, totals=totals, legend=_LEGEND.values()
+        **summary,
+        **parts,
+        titles=titles(summary),
+        set_table=set_table(summary),
+        totals=totals,
+        legend=_LEGEND.values(),
     )
-    with atomic_write(folder / 'index.html') as file:
+    with atomic_write(folder / PAGE) as file:
         file.write(page.encode(errors='backslashreplace'))
-    return folder / 'index.html'
+    return folder / PAGE
+
+
+def is_report(path: Path) -> bool:
+    """Whether `path` is a page that `write_report` wrote."""
+    return path.is_file() and b'<title>Data check: ' in first_bytes(path)
 
 
 def _plot_sizes(study: AnchorStudy) -> str:

@@ -19,7 +19,8 @@ from retina_plugin.cli.main import main
 
 def check(capsys, *argv):
     """The status and the JSON, which must be all that is printed."""
-    status = main(['check', *map(str, argv), '--json', '--image-size', '133'])
+    fixed_anchors = ['--config', 'retinanet_r50_fpn_focal', '--image-size', '133']
+    status = main(['check', *fixed_anchors, *map(str, argv), '--json'])
     return status, json.loads(capsys.readouterr().out)
 
 
@@ -110,3 +111,14 @@ def test_a_rare_class_that_no_anchor_fits_is_not_hidden_by_a_common_one(tmp_path
     assert result['anchors']['matched_by_class'] == {'cat': 0, 'dog': 1}
     assert "0.0% of the 'cat' boxes have one." in examples(result, 'poor_coverage')
     assert result['anchors']['suggestion']['matched_by_class']['cat'] > 0.5
+
+
+def test_several_sets_are_given_by_position_or_by_flag(tmp_path, capsys):
+    cats = write_coco(tmp_path / 'a', {'train': {'a': TRAIN['a'][:1]}, 'val': VAL})
+    dogs = write_csv(tmp_path / 'b', {'train': {'b': TRAIN['b'] * 2}, 'val': {'f': VAL['e']}})
+    result = check(capsys, cats, '--data', dogs, '--rename', 'dog=hound')[1]
+    assert [one['training_boxes'] for one in result['sets']] == [{'cat': 1}, {'hound': 2}]
+    assert main(['check', str(cats), str(dogs)]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ['cat', '1', 'unlabelled'] in lines
+    assert ['dog', 'unlabelled', '2'] in lines
