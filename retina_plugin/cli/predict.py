@@ -1,26 +1,19 @@
-"""Find objects in images, and save the boxes and drawn pictures."""
+"""Find objects in images and videos, and save the boxes and drawn pictures."""
 
 import argparse
-import shlex
-import sys
 from pathlib import Path
 
-from tqdm import tqdm
-
 from retina_plugin.cli.options import positive_int
-from retina_plugin.data.demo import DEMOS, demo_folder
-from retina_plugin.predict import batch_job
-from retina_plugin.predict.detector import Detector, Threshold
-from retina_plugin.predict.drawing import Painter
-from retina_plugin.predict.inputs import find_inputs
+from retina_plugin.predict import batch_job, save_predictions
+from retina_plugin.predict.detector import Threshold
 
-SOME_SKIPPED = 3  # The exit status when the outputs lack an image that could not be read.
+SOME_SKIPPED = 3  # The exit status when the outputs lack an image or frames that could not be read.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add('checkpoint', help='a model.pth or an .onnx file, or with --config any checkpoint')
-    add('inputs', nargs='+', metavar='INPUT', help="image files, folders or globs, or 'demo'")
+    add('inputs', nargs='+', metavar='INPUT', help="images, videos, folders or globs, or 'demo'")
     add('--out', required=True, type=Path, metavar='DIR', help='where the outputs go')
     add('--config', help='the config of a checkpoint that holds none')
     add('--device', help='cpu, cuda, cuda:1, ... (default: the GPU if there is one)')
@@ -61,81 +54,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--tile', type=positive_int, metavar='SIZE', help='look at squares of SIZE pixels')
     add('--overlap', type=positive_int, metavar='PIXELS', help='between tiles (default: SIZE / 4)')
 
+    add = parser.add_argument_group('video').add_argument
+    add('--frame-step', type=positive_int, default=1, metavar='N', help='look at every Nth frame')
+
     add = parser.add_argument_group('outputs').add_argument
     add('--csv', action='store_true', help=f'also write {batch_job.CSV_FILE}')
     add('--coco', action='store_true', help=f'also write {batch_job.COCO_FILE}, for --data')
+    add('--counts', action='store_true', help=f'also write {batch_job.COUNTS_FILE}')
+    add('--crops', action='store_true', help='also save each detection as an image')
+    add('--geojson', action='store_true', help=f'also write {batch_job.GEOJSON_FILE}, for a map')
+    add('--hide-labels', action='store_true', help='draw boxes without names and scores')
     add('--no-pictures', action='store_true', help='draw nothing')
     add('--font', metavar='FILE', help='a .ttf or .otf font for the labels')
 
 
-def _demo_or(given: str) -> str:
-    """The name of a demo data set stands for its validation images, unless it is a real path."""
-    is_demo = given in DEMOS and not Path(given).exists()
-    return str(demo_folder(DEMOS[given]) / 'val') if is_demo else given
-
-
 def run(args: argparse.Namespace) -> int:
-    drawn = args.out / batch_job.DRAWN
-    inputs = find_inputs([_demo_or(given) for given in args.inputs], drawn)
-    detector = Detector(
-        args.checkpoint,
-        config=args.config,
-        device=args.device,
-        threshold=args.threshold,
-        class_thresholds=dict(args.class_threshold),
-        max_detections=args.max_detections,
-        class_agnostic=args.class_agnostic,
-        nms_iou=args.nms_iou,
-        multi_label=args.multi_label,
-        soft_nms=args.soft_nms,
-        tile=args.tile,
-        overlap=args.overlap,
-        batch_size=args.batch_size,
-    )
-    painter = None if args.no_pictures else Painter(detector.classes, args.font)
-    if painter and painter.unwritable:
-        _warn(
-            f'No font here can write {painter.unwritable[:5]}, so the pictures give the '
-            'category_id instead. Choose one with --font.'
-        )
-    summary = batch_job.predict_files(
-        detector,
-        inputs,
-        args.out,
-        painter=painter,
-        csv=args.csv,
-        coco=args.coco,
-        on_skip=lambda error: _warn(f'Skipped: {error}'),
-    )
-    _report(summary, detector)
-    print(f'Boxes: {args.out / batch_job.JSON_FILE}')
-    if args.csv:
-        print(f'Table: {args.out / batch_job.CSV_FILE}')
-    if args.coco:
-        print(f'Data set: --data {shlex.quote(str(args.out / batch_job.COCO_FILE))}')
-    if painter:
-        print(f'Pictures: {drawn}')
-    if summary.skipped:
-        _warn(f'{summary.skipped:,} of {len(inputs):,} images could not be read and were skipped.')
-    return SOME_SKIPPED if summary.skipped else 0
-
-
-def _report(summary: batch_job.Summary, detector: Detector) -> None:
-    print(f'Images: {summary.images:,}. Detections: {summary.detections.total():,}.')
-    for name, count in summary.detections.most_common(20):
-        print(f'{count:9,}  {name} (score {detector.thresholds[name]:.2f} or more)')
-    if not summary.detections:
-        print('Nothing scored above its threshold. `--threshold all` shows weaker detections.')
-    if summary.capped:
-        _warn(
-            f'The cap of {detector.max_detections} detections may have cut off confident ones in '
-            f'{len(summary.capped):,} of the images, such as {summary.capped[0]}. Raise '
-            '--max-detections, or use a smaller --tile.'
-        )
-
-
-def _warn(text: str) -> None:
-    tqdm.write(f'warning: {text}', file=sys.stderr)  # Keeps the progress bar whole.
+    options = dict(vars(args))
+    options['class_thresholds'] = dict(options.pop('class_threshold'))
+    summary = save_predictions(**options)
+    print(summary)
+    return SOME_SKIPPED if summary.skipped or summary.broken else 0
 
 
 def _threshold(text: str) -> Threshold:

@@ -1,36 +1,70 @@
 """Running a detector over many files, and saving what it finds."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-
-import numpy as np
-from PIL import Image
+from typing import Any
 
 from retina_plugin.data.progress import progress
 from retina_plugin.errors import UserError
-from retina_plugin.files import atomic_write
-from retina_plugin.predict import writers
+from retina_plugin.files import Outputs, StrPath, recorded
+from retina_plugin.predict import pictures, writers
 from retina_plugin.predict.detector import Detector
-from retina_plugin.predict.drawing import Painter, backdrop
+from retina_plugin.predict.drawing import MIN_SIDE, Painter, backdrop
+from retina_plugin.predict.geojson import geojson_writer, locate
 from retina_plugin.predict.inputs import Input
-from retina_plugin.predict.pixels import as_rgb
+from retina_plugin.predict.video import BrokenVideo, Frame, is_video, read_frames
 
 JSON_FILE, CSV_FILE, COCO_FILE = 'predictions.json', 'predictions.csv', 'pseudo_labels.json'
-DRAWN = 'drawn'
-_JPEG = ('.jpg', '.jpeg')
+COUNTS_FILE, GEOJSON_FILE, RANKING_FILE = 'counts.csv', 'predictions.geojson', 'uncertainty.csv'
+DRAWN, CROPS = 'drawn', 'crops'
+COMMAND = 'predict'
+
+View = tuple[Input, Frame | None, Any]  # An image or a frame, and its pixels.
 
 
 @dataclass
 class Summary:
-    """How a run went. `capped` names the images that may have lost confident detections."""
+    """How a run went. It prints as the command's report.
+
+    Attributes:
+        images, frames: How many were looked at.
+        skipped, broken: How many files could not be read at all, and videos only in part.
+        capped: The images and videos that may have lost confident detections.
+        thresholds: The lowest score that was kept, by class.
+        outputs: What was written, by what it is.
+    """
 
     images: int = 0
     skipped: int = 0
     detections: Counter[str] = field(default_factory=Counter)
     capped: list[str] = field(default_factory=list)
+    frames: int = 0
+    broken: int = 0
+    thresholds: dict[str, float] = field(default_factory=dict)
+    outputs: dict[str, Path] = field(default_factory=dict)
+
+    def count(self, prediction: writers.Prediction) -> None:
+        self.images += prediction.frame is None
+        self.frames += prediction.frame is not None
+        self.detections.update(prediction.found.names)
+        if prediction.found.capped and self.capped[-1:] != [prediction.source.name]:
+            self.capped.append(prediction.source.name)
+
+    def __repr__(self) -> str:
+        seen = dict(Images=self.images, Frames=self.frames)
+        title = ''.join(f'{what}: {count:,}. ' for what, count in seen.items() if count)
+        lines = [f'{title}Detections: {self.detections.total():,}.']
+        for name, count in self.detections.most_common(20):
+            lines.append(f'{count:9,}  {name} (score {self.thresholds.get(name, 0):.2f} or more)')
+        if not self.detections:
+            lines.append(
+                'Nothing scored above its threshold. `--threshold all` shows weaker detections.'
+            )
+        return '\n'.join(lines + [f'{what}: {path}' for what, path in self.outputs.items()])
 
 
 def predict_files(
@@ -41,63 +75,109 @@ def predict_files(
     painter: Painter | None = None,
     csv: bool = False,
     coco: bool = False,
+    counts: bool = False,
+    crops: bool = False,
+    geojson: bool = False,
+    frame_step: int = 1,
+    also_read: Iterable[StrPath | None] = (),
     on_skip: Callable[[UserError], None],
 ) -> Summary:
     """Write `out`/predictions.json and the other outputs asked for, holding a batch at a time.
 
+    Args:
+        also_read: Files besides `inputs` that must not be written over.
+        on_skip: Called for each file that can't be read, or not to its end.
+
     Raises:
-        UserError: No image could be read, or an output could not be written.
+        UserError: Nothing could be read, or an output could not be written or is in the way.
     """
-    summary = Summary()
-    waiting: deque[tuple[Input, tuple[int, int], Image.Image | None]] = deque()
-    names = {each.name for each in inputs}
+    classes, sure = detector.classes, list(detector.sure.values())
+    videos = sum(is_video(each.name) for each in inputs)
+    files: dict[str, tuple[str, Callable[[Path], AbstractContextManager[writers.Writer]]]] = {}
+    files['Boxes'] = JSON_FILE, writers.json_writer
+    if csv:
+        files['Table'] = CSV_FILE, partial(writers.csv_writer, frames=videos > 0)
+    if counts:
+        files['Counts'] = (
+            COUNTS_FILE,
+            partial(writers.counts_writer, classes=classes, frames=videos > 0),
+        )
+    if geojson:
+        files['Map layer'] = GEOJSON_FILE, partial(geojson_writer, places=locate(inputs))
+    if coco:
+        files['Data set, for --data'] = (
+            COCO_FILE,
+            partial(writers.coco_writer, classes=classes, sure=sure),
+        )
+    if videos < len(inputs):
+        files['Images to label next'] = RANKING_FILE, partial(writers.ranking_writer, sure=sure)
+    drawn = pictures.drawn_names(inputs) if painter else {}
+    names = [name for name, _ in files.values()] + [f'{DRAWN}/{name}' for name in drawn.values()]
+    outputs = Outputs(
+        out,
+        COMMAND,
+        names + ([f'{CROPS}/'] if crops else []),
+        inputs=[*also_read, *(each.path for each in inputs)],
+        earlier=not recorded(out, COMMAND) and writers.is_ours(out / JSON_FILE),
+    )
+    summary = Summary(thresholds=detector.thresholds)
+    summary.outputs = {what: out / name for what, (name, _) in files.items()}
+    opened = [writer(out / name) for name, writer in files.values()]
+    if painter:
+        summary.outputs['Pictures'] = out / DRAWN
+        opened.append(pictures.drawn_writer(out / DRAWN, drawn, painter))
+    if crops:
+        summary.outputs['Crops'] = out / CROPS
+        opened.append(pictures.crop_writer(lambda name: outputs.add(f'{CROPS}/{name}'), classes))
 
-    def readable() -> Iterator[np.ndarray]:
-        for source in progress('Detecting', inputs):
-            try:
-                image = as_rgb(source.path)
-            except UserError as error:
-                summary.skipped += 1
-                on_skip(error)
-                continue
-            size = image.shape[1], image.shape[0]
-            waiting.append((source, size, backdrop(image) if painter else None))
-            yield image
-            del image  # Or two huge images would be held while the next is read.
-
-    with ExitStack() as stack:
-        files = [writers.json_writer(out / JSON_FILE)]
-        files += [writers.csv_writer(out / CSV_FILE)] if csv else []
-        files += [writers.coco_writer(out / COCO_FILE, detector.classes)] if coco else []
-        outputs = [stack.enter_context(file) for file in files]
-        for found in detector.stream(readable(), tile_bar=True):
-            source, size, picture = waiting.popleft()
-            for write in outputs:
-                write(writers.Prediction(source, *size, found))
-            if painter and picture:
-                path = out / DRAWN / _picture_name(source.name, names)
-                _save(painter.draw(picture, found, size), path)
-            summary.images += 1
-            summary.detections.update(found.names)
-            if found.capped:
-                summary.capped.append(source.name)
-        if not summary.images:
-            raise UserError('None of the images could be read, so nothing was written.')
+    with outputs:
+        with ExitStack() as stack:
+            writes = [stack.enter_context(writer) for writer in opened]
+            views = stack.enter_context(
+                closing(_views(detector, inputs, frame_step, summary, on_skip))
+            )
+            for prediction in _predictions(detector, views, drawing=bool(painter), cropping=crops):
+                for write in (*writes, summary.count):
+                    write(prediction)
+                del prediction  # Or its pixels would be held while the next image is read.
+            if not summary.images and not summary.frames:
+                raise UserError('None of the files could be read, so nothing was written.')
+        if crops:
+            outputs.drop_stale(f'{CROPS}/')
     return summary
 
 
-def _picture_name(name: str, taken: set[str]) -> str:
-    """A JPEG or PNG keeps its name. Another gets `.jpg` added, until no input is named so."""
-    if name.lower().endswith((*_JPEG, '.png')):
-        return name
-    while name in taken:
-        name += '.jpg'
-    return name
+def _views(
+    detector: Detector,
+    inputs: Sequence[Input],
+    frame_step: int,
+    summary: Summary,
+    on_skip: Callable[[UserError], None],
+) -> Generator[View, None, None]:
+    """Each image and frame that can be read."""
+    for source in progress('Detecting', inputs) if len(inputs) > 1 else inputs:
+        try:
+            if is_video(source.name):
+                yield from ((source, *each) for each in read_frames(source.path, frame_step))
+            else:
+                yield source, None, detector.open(source.path)
+        except UserError as error:
+            summary.broken += isinstance(error, BrokenVideo)
+            summary.skipped += not isinstance(error, BrokenVideo)
+            on_skip(error)
 
 
-def _save(picture: Image.Image, path: Path) -> None:
-    with atomic_write(path) as file:
-        if path.suffix.lower() in _JPEG:
-            picture.save(file, 'JPEG', quality=90, subsampling=0)  # Subsampling smears thin lines.
-        else:
-            picture.save(file, 'PNG', compress_level=1)
+def _predictions(
+    detector: Detector, views: Iterable[View], drawing: bool, cropping: bool
+) -> Iterator[writers.Prediction]:
+    """Pair each result with its image, of which only what the outputs need is kept meanwhile."""
+    waiting: deque[Callable[..., writers.Prediction]] = deque()
+
+    def noted(view: View) -> Any:
+        source, frame, image = view
+        picture = backdrop(image, 1 if frame else MIN_SIDE) if drawing else None
+        kept = dict(frame=frame, backdrop=picture, pixels=image if cropping else None)
+        waiting.append(partial(writers.Prediction, source, image.shape[1], image.shape[0], **kept))
+        return image
+
+    return (waiting.popleft()(found) for found in detector.stream(map(noted, views), tile_bar=True))

@@ -13,6 +13,7 @@ from retina_plugin.evaluation.fonts import DEFAULT_FONT, covers, font_for, short
 from retina_plugin.predict.detections import Detections
 
 MIN_SIDE, MAX_SIDE = 768, 4096  # Of a picture's longer side.
+_BAND = 512  # Rows of a large image that are reduced at a time.
 _CELL = 2  # Pixels a side in the maps of where there is room for a label.
 # Bright enough for black text, and unlike one another.
 _COLOURS = ('#ff6e9c', '#76ff03', '#00e5ff', '#ffd600', '#ff9100', '#b9a0ff', '#ffffff', '#1de9b6')
@@ -20,13 +21,21 @@ _COLOURS = ('#ff6e9c', '#76ff03', '#00e5ff', '#ffd600', '#ff9100', '#b9a0ff', '#
 Rectangle = tuple[int, int, int, int]
 
 
-def backdrop(image: np.ndarray) -> Image.Image:
+def backdrop(image: np.ndarray, min_side: int = MIN_SIDE) -> Image.Image:
     """An (H, W, 3) RGB image, enlarged so that labels fit or reduced so that viewers open it."""
     height, width = image.shape[:2]
-    scale = min(max(width, height, MIN_SIDE), MAX_SIDE) / max(width, height)
+    scale = min(max(width, height, min_side), MAX_SIDE) / max(width, height)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
-    method = cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC
-    return Image.fromarray(cv2.resize(image, size, interpolation=method))
+    if scale >= 1:
+        return Image.fromarray(cv2.resize(image[:, :], size, interpolation=cv2.INTER_CUBIC))
+    # In bands, since a very large image is read from its file as it is sliced.
+    picture, step = Image.new('RGB', size), max(round(_BAND * scale), 1)
+    for top in range(0, size[1], step):
+        bottom = min(top + step, size[1])
+        band = image[round(top * height / size[1]) : round(bottom * height / size[1]), :]
+        band = cv2.resize(band, (size[0], bottom - top), interpolation=cv2.INTER_AREA)
+        picture.paste(Image.fromarray(band), (0, top))
+    return picture
 
 
 class Painter:
@@ -56,16 +65,19 @@ class Painter:
             for label, (name, file) in enumerate(zip(classes, fonts))
         ]
 
-    def draw(self, picture: Image.Image, found: Detections, size: tuple[int, int]) -> Image.Image:
+    def draw(
+        self, picture: Image.Image, found: Detections, size: tuple[int, int], in_video: bool = False
+    ) -> Image.Image:
         """Draw on the `backdrop` of an image whose width and height were `size`.
 
         A label with no room is left out, lowest scores first, and a key is then added below.
+        `in_video`, the picture and its text keep their size, so there is no key.
         """
         boxes = (found.boxes * np.tile(np.divide(picture.size, size), 2)).round().astype(int)
         side = max(picture.size)
         # Text grows with the picture, but not beyond the objects that it names.
         typical = np.median((boxes[:, 2:] - boxes[:, :2]).min(axis=1)) if len(boxes) else 0
-        points = int(max(13, min(side / 54, typical / 6)))
+        points = int(max(13, side / 80 if in_video else min(side / 54, typical / 6)))
         stroke = max(2, round(points / 7))
         pen = ImageDraw.Draw(picture)
         # Each object weighs 1, so a label hides a corner of a large one before a small one.
@@ -87,7 +99,9 @@ class Painter:
                 _tag(pen, place, text, font, label)
             else:
                 complete = False
-        return picture if complete else self._with_key(picture, found, max(14, side // 54))
+        if complete or in_video:
+            return picture
+        return self._with_key(picture, found, max(14, side // 54))
 
     def _with_key(self, picture: Image.Image, found: Detections, points: int) -> Image.Image:
         gap = points // 2

@@ -1,13 +1,14 @@
-"""Turning files, folders and globs into a list of images with distinct names."""
+"""Turning files, folders and globs into a list of images and videos with distinct names."""
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from retina_plugin.data.layout import IMAGE_SUFFIXES, is_image, walk
 from retina_plugin.errors import UserError
+from retina_plugin.predict.video import VIDEO_SUFFIXES, is_video
 
 # Pictures that can't be read. They are listed, so as to be named as skipped and not passed over.
 _OTHER_PICTURES = ('.heic', '.heif', '.avif', '.gif', '.jp2', '.jxl', '.dng', '.dcm')
@@ -21,16 +22,22 @@ class Input:
     name: str
 
 
-def find_inputs(given: Sequence[str], drawn: Path | None = None) -> list[Input]:
-    """Each image once, in the order given. Folders are searched through their subfolders.
+def find_inputs(
+    given: Sequence[str], drawn: Path | None = None, written: Iterable[Path] = ()
+) -> list[Input]:
+    """Each image or video once, in the order given. Folders are searched through their subfolders.
 
     Args:
         drawn: Where drawn pictures go. Those of an earlier run are not inputs.
+        written: Other files of an earlier run, such as crops, which are not inputs either.
 
     Raises:
-        UserError: One of `given` leads to no image, or lies in `drawn`.
+        UserError: One of `given` leads to no image, or only to such outputs.
     """
-    ours = os.path.join(os.path.realpath(drawn), '') if drawn else None
+    if not given:
+        raise UserError('There are no inputs. Give files, folders or globs.')
+    folder = os.path.join(os.path.realpath(drawn), '') if drawn else ()
+    ours = set(map(os.path.realpath, written))
     paths: dict[str, None] = {}
     homes = set()
     for text in map(os.path.expanduser, given):
@@ -38,11 +45,14 @@ def find_inputs(given: Sequence[str], drawn: Path | None = None) -> list[Input]:
         if not found:
             raise UserError(
                 f'There are no images at {text}. Give files, folders or globs. In a folder, these '
-                f'count as images: {" ".join(IMAGE_SUFFIXES)}'
+                f'are looked for: {" ".join([*IMAGE_SUFFIXES, *VIDEO_SUFFIXES])}'
             )
-        found = [path for path in found if not (ours and os.path.realpath(path).startswith(ours))]
+        real = zip(found, map(os.path.realpath, found))
+        found = [path for path, at in real if at not in ours and not at.startswith(folder)]
         if not found:
-            raise UserError(f'{text} is where the drawn pictures go. Choose another --out.')
+            raise UserError(
+                f'{text} is where the drawn pictures or crops go. Choose another --out.'
+            )
         paths.update(dict.fromkeys(found))
         homes |= (
             {os.path.abspath(text)} if os.path.isdir(text) else set(map(os.path.dirname, found))
@@ -62,4 +72,4 @@ def _images(text: str) -> Iterator[str]:
 
 
 def _is_picture(name: str) -> bool:
-    return is_image(name) or name.lower().endswith(_OTHER_PICTURES)
+    return is_image(name) or is_video(name) or name.lower().endswith(_OTHER_PICTURES)

@@ -2,37 +2,59 @@
 
 import csv
 import io
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+from PIL import Image
+
+from retina_plugin.data.cleaning import THIN
 from retina_plugin.evaluation.records import to_xywh
 from retina_plugin.files import atomic_write
 from retina_plugin.predict.detections import Detections
+from retina_plugin.predict.detector import UNSURE
 from retina_plugin.predict.inputs import Input
+from retina_plugin.predict.video import Frame
 
 _CSV_COLUMNS = ('file_name', 'x', 'y', 'width', 'height', 'score', 'category_id', 'category_name')
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One image's size and what was found in it."""
+    """One image's or frame's size and what was found in it.
+
+    Attributes:
+        backdrop, pixels: The picture to draw on and the image to crop, if they are wanted.
+    """
 
     source: Input
     width: int
     height: int
     found: Detections
+    frame: Frame | None = None
+    backdrop: Image.Image | None = None
+    pixels: Any = None
+
+    def by_sureness(self, sure: Sequence[float]) -> tuple[Detections, Detections]:
+        """The sure boxes and the unsure ones, given the score from which each class is sure."""
+        found = self.found
+        return found.select(found.reach(np.array(sure))), found.unsure or found.select(slice(0))
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """The entries of predictions.json."""
-        found = self.found
+        found, frame = self.found, self.frame
+        when = dict(frame=frame.number, time=round(frame.time, 3)) if frame else {}
         boxes = to_xywh(found.boxes.astype(float).round(2)).round(2)
         for box, score, label in zip(boxes.tolist(), found.scores.tolist(), found.labels.tolist()):
             yield dict(
                 file_name=self.source.name,
+                **when,
                 bbox=box,
                 score=round(score, 6),
                 category_id=label,
@@ -47,7 +69,7 @@ Writer = Callable[[Prediction], None]
 def json_writer(path: Path) -> Iterator[Writer]:
     """A list with an entry for each detection."""
     with atomic_write(path) as file:
-        with _json_list(file) as append:
+        with json_list(file) as append:
 
             def write(prediction: Prediction) -> None:
                 for row in prediction.rows():
@@ -57,54 +79,122 @@ def json_writer(path: Path) -> Iterator[Writer]:
         file.write(b'\n')
 
 
+def is_ours(path: Path) -> bool:
+    """Whether the file starts as those of `json_writer` do."""
+    with suppress(OSError), open(path, 'rb') as file:
+        return file.read(16).startswith((b'[\n{"file_name": ', b'[\n]\n'))
+    return False
+
+
 @contextmanager
-def csv_writer(path: Path) -> Iterator[Writer]:
-    """A row for each detection, with the byte order mark by which Excel knows UTF-8."""
-    with atomic_write(path) as file:
+def csv_writer(path: Path, frames: bool = False) -> Iterator[Writer]:
+    """A row for each detection. With `frames`, there are columns for the place in a video."""
+    extra = ('frame', 'time') if frames else ()
+    with _table(path, _CSV_COLUMNS + extra) as append:
 
         def write(prediction: Prediction) -> None:
             for row in prediction.rows():
-                image, box, score, label, name = row.values()
-                file.write(csv_line([image, *box, score, label, name]))
+                row.update(zip(('x', 'y', 'width', 'height'), row['bbox']))
+                append([row.get(key) for key in _CSV_COLUMNS + extra])
 
-        file.write('\ufeff'.encode() + csv_line(_CSV_COLUMNS))
         yield write
 
 
 @contextmanager
-def coco_writer(path: Path, classes: Sequence[str]) -> Iterator[Writer]:
-    """A COCO data set whose annotations have scores. It points to the images where they are."""
+def counts_writer(path: Path, classes: Sequence[str], frames: bool = False) -> Iterator[Writer]:
+    """A row for each image or frame, and a column for each class."""
+    place = ['file_name', 'frame'] if frames else ['file_name']
+    columns = [f'{name} (class)' if name in place else name for name in classes]
+    with _table(path, place + columns) as append:
+
+        def write(prediction: Prediction) -> None:
+            where = [prediction.source.name, prediction.frame and prediction.frame.number]
+            counts = np.bincount(prediction.found.labels, minlength=len(classes))
+            append(where[: len(place)] + counts.tolist())
+
+        yield write
+
+
+@contextmanager
+def ranking_writer(path: Path, sure: Sequence[float]) -> Iterator[Writer]:
+    """A row for each image, least sure first, given the score from which each class is sure.
+
+    A box adds 1 to the uncertainty at that score, and less with its distance from it.
+    """
+    rows, thresholds = [], np.array(sure)
+    reach = np.minimum(thresholds * (1 - UNSURE), 1 - thresholds), thresholds * (1 - UNSURE)
+
+    def write(prediction: Prediction) -> None:
+        if prediction.frame is None:
+            parts, doubt = prediction.by_sureness(sure), 0.0
+            for part, limit in zip(parts, reach):
+                distance = np.abs(part.scores - thresholds[part.labels])
+                doubt += (1 - distance / limit[part.labels].clip(1e-9)).clip(0).sum()
+            rows.append([prediction.source.name, round(float(doubt), 3), *map(len, parts)])
+
+    with _table(path, ['file_name', 'uncertainty', 'sure_boxes', 'unsure_boxes']) as append:
+        yield write
+        for row in sorted(rows, key=itemgetter(1), reverse=True):
+            append(row)
+
+
+@contextmanager
+def coco_writer(
+    path: Path, classes: Sequence[str], sure: Sequence[float] | None = None
+) -> Iterator[Writer]:
+    """A COCO data set that points to the images where they are. Videos are left out.
+
+    A box is an object from its class's score in `sure` up, and an unsure one is an ignore region
+    (`iscrowd`). There is no `score`, since a soft target under the cutoff trains as background.
+    """
     images: list[tuple[str, int, int]] = []
+    info = dict(description='Model-labelled by `retina predict --coco`', model_labelled=True)
+    categories = [dict(id=label, name=name) for label, name in enumerate(classes)]
+    ids = itertools.count(1)
     with atomic_write(path) as file:
-        categories = [dict(id=label, name=name) for label, name in enumerate(classes)]
-        file.write(b'{"categories": ' + _json(categories) + b',\n"annotations": ')
-        count = 0
-        with _json_list(file) as append:
+        file.write(b'{"info": %b,\n"categories": %b' % (json_bytes(info), json_bytes(categories)))
+        file.write(b',\n"annotations": ')
+        with json_list(file) as append:
 
             def write(prediction: Prediction) -> None:
-                nonlocal count
+                if prediction.frame:
+                    return
                 images.append((prediction.source.path, prediction.width, prediction.height))
-                for row in prediction.rows():
-                    count += 1
-                    area = round(row['bbox'][2] * row['bbox'][3], 2)
-                    box = {key: row[key] for key in ('category_id', 'bbox', 'score')}
-                    append(dict(id=count, image_id=len(images), **box, area=area, iscrowd=0))
+                for crowd, found in enumerate(prediction.by_sureness(sure or [0] * len(classes))):
+                    sides = found.boxes[:, 2:] - found.boxes[:, :2]
+                    found = found.select((sides > THIN + 0.01).all(axis=1))  # Even once rounded.
+                    for row in replace(prediction, found=found).rows():
+                        box = {key: row[key] for key in ('category_id', 'bbox')}
+                        box.update(area=round(row['bbox'][2] * row['bbox'][3], 2), iscrowd=crowd)
+                        append(
+                            dict(
+                                id=next(ids), image_id=len(images), **box, model_score=row['score']
+                            )
+                        )
 
             yield write
         file.write(b',\n"images": ')
-        with _json_list(file) as append:
+        with json_list(file) as append:
             for number, (name, width, height) in enumerate(images, start=1):
                 append(dict(id=number, file_name=name, width=width, height=height))
         file.write(b'}\n')
 
 
 @contextmanager
-def _json_list(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
+def _table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Sequence[Any]], Any]]:
+    with atomic_write(path) as file:
+        file.write('\ufeff'.encode() + csv_line(columns))  # The mark by which Excel knows UTF-8.
+        yield lambda cells: file.write(csv_line(cells))
+
+
+@contextmanager
+def json_list(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
+    """Write a JSON list, an entry at a time."""
     separator = b'\n'
 
     def append(value: Any) -> None:
         nonlocal separator
-        file.write(separator + _json(value))
+        file.write(separator + json_bytes(value))
         separator = b',\n'
 
     file.write(b'[')
@@ -112,7 +202,7 @@ def _json_list(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
     file.write(b'\n]')
 
 
-def _json(value: Any) -> bytes:
+def json_bytes(value: Any) -> bytes:
     # A file name that is not UTF-8 becomes a JSON escape, from which Python gets it back.
     return json.dumps(value, ensure_ascii=False).encode(errors='backslashreplace')
 

@@ -2,17 +2,20 @@ import csv
 import os
 import shutil
 import weakref
+from math import ceil
 
 import numpy as np
 import pytest
-from helpers.deploy import read_predictions, save_lively_model, save_picture
+from helpers.deploy import read_predictions, save_lively_model, save_picture, table
 from PIL import Image
 from pycocotools.coco import COCO
 
 from retina_plugin import Detector
 from retina_plugin.cli.main import main
 from retina_plugin.data import RetinaDataset, load_data
-from retina_plugin.predict import batch_job
+from retina_plugin.predict import Detections, batch_job
+from retina_plugin.predict.pictures import folder_names
+from retina_plugin.predict.torch_network import TorchNetwork
 
 CLASSES = ['=1+1', 'red, "ripe"', 'πουλί [/b]']
 
@@ -122,10 +125,10 @@ def test_options_reach_the_detector(tmp_path, model, predict, capsys):
 def test_the_csv_holds_no_formula(tmp_path, predict):
     assert predict(save_picture(tmp_path / '@a;b.png'), '--csv', '--threshold', 'all') == 0
     with open(tmp_path / 'out' / 'predictions.csv', encoding='utf-8-sig', newline='') as file:
-        table = list(csv.DictReader(file))
-    assert {row['file_name'] for row in table} == {"'@a;b.png"}
-    assert {row['category_name'] for row in table} == {"'=1+1", *CLASSES[1:]}
-    for row, expected in zip(table, read_predictions(tmp_path / 'out'), strict=True):
+        rows = list(csv.DictReader(file))
+    assert {row['file_name'] for row in rows} == {"'@a;b.png"}
+    assert {row['category_name'] for row in rows} == {"'=1+1", *CLASSES[1:]}
+    for row, expected in zip(rows, read_predictions(tmp_path / 'out'), strict=True):
         numbers = [float(row[key]) for key in ('x', 'y', 'width', 'height', 'score')]
         assert numbers == [*expected['bbox'], expected['score']]
 
@@ -140,7 +143,7 @@ def test_a_file_name_that_is_not_utf8_survives(tmp_path, predict):
     assert names_in(tmp_path / 'out') == [name]
 
 
-def test_pseudo_labels_are_read_back_with_their_scores(tmp_path, predict):
+def test_pseudo_labels_are_read_back_as_objects_and_ignore_regions(tmp_path, model, predict):
     for seed, name in enumerate(['a/x.png', 'b/x.png']):
         save_picture(tmp_path / 'in' / name, seed)
     exif = Image.Exif()
@@ -148,7 +151,10 @@ def test_pseudo_labels_are_read_back_with_their_scores(tmp_path, predict):
     Image.open(tmp_path / 'in/a/x.png').save(tmp_path / 'in/turned.jpg', exif=exif)
     assert predict(tmp_path / 'in', '--coco') == 0
     moved = shutil.move(tmp_path / 'out', tmp_path / 'moved')
-    assert len(COCO(moved / 'pseudo_labels.json').anns) == len(read_predictions(moved))
+    annotations = COCO(moved / 'pseudo_labels.json').anns.values()
+    for crowd, (low, high) in enumerate([(0.3, 1), (0.15, 0.3)]):
+        scores = [each['model_score'] for each in annotations if each['iscrowd'] == crowd]
+        assert low <= min(scores) < 0.5 and max(scores) < high
     assert load_data(moved).classes == CLASSES
 
     dataset = RetinaDataset(moved / 'pseudo_labels.json', split='all', test_mode=True)
@@ -157,31 +163,104 @@ def test_pseudo_labels_are_read_back_with_their_scores(tmp_path, predict):
         name = os.path.relpath(info['img_path'], tmp_path / 'in')
         rows = [row for row in read_predictions(moved) if row['file_name'] == name]
         assert (info['width'], info['height']) == ((90, 120) if 'turned' in name else (120, 90))
-        assert len(info['instances']) == len(rows) > 0
-        for instance, row in zip(info['instances'], rows):
+        objects = [each for each in info['instances'] if not each['ignore_flag']]
+        assert 0 < len(objects) == len(rows) < len(info['instances'])
+        for instance, row in zip(objects, rows):
             x, y, width, height = row['bbox']
             assert instance['bbox'] == pytest.approx([x, y, x + width, y + height], abs=1e-3)
-            assert instance['score'] == pytest.approx(row['score']) and row['score'] < 1
-            assert instance['bbox_label'] == row['category_id']
+            assert (instance['score'], instance['bbox_label']) == (1, row['category_id'])
+
+
+def test_images_are_ranked_by_how_near_their_boxes_are_to_the_threshold(
+    tmp_path, predict, monkeypatch
+):
+    scores = dict(a=[0.9, 0.8, 0.7], b=[], c=[0.4, 0.3], d=[0.55, 0.1])
+    for name in scores:
+        save_picture(tmp_path / 'in' / f'{name}.png')
+    results = (
+        Detections(
+            np.float32([[x, 0, x + 9, 9] for x in (0, 20, 40)])[: len(each)],
+            np.float32(each),
+            np.zeros(len(each), int),
+        )
+        for each in scores.values()
+    )
+    monkeypatch.setattr(TorchNetwork, '__call__', lambda *_: [next(results)])
+    assert predict(tmp_path / 'in', '--threshold', 0.4, '--batch-size', 1, '--counts') == 0
+    assert table(tmp_path / 'out' / 'uncertainty.csv')[1:] == [
+        ['c.png', '1.5', '1', '1'],
+        ['d.png', '0.25', '1', '0'],
+        ['a.png', '0.0', '3', '0'],
+        ['b.png', '0.0', '0', '0'],
+    ]
+    assert table(tmp_path / 'out' / 'counts.csv') == [
+        ['file_name', "'=1+1", *CLASSES[1:]],
+        *([f'{name}.png', count, '0', '0'] for name, count in zip('abcd', '3011')),
+    ]
+
+
+def test_crops_hold_each_boxs_pixels_and_follow_the_last_run(tmp_path, predict):
+    pixels = np.asarray(Image.open(save_picture(tmp_path / 'a.png')))
+    folders, sizes = ['=1+1', 'red, _ripe_', 'πουλί [_b]'], []
+    for threshold in (0.2, 0.4):
+        assert predict(tmp_path, '--crops', '--threshold', threshold, out=tmp_path) == 0
+        rows = read_predictions(tmp_path)
+        sizes.append(len(rows))
+        assert names_in(tmp_path) == ['a.png']
+        assert len(list((tmp_path / 'crops').rglob('*.png'))) == len(rows)
+        for number, row in enumerate(rows):
+            x, y, width, height = row['bbox']
+            rows_and_columns = np.s_[
+                int(y) : ceil(y + height - 1e-6), int(x) : ceil(x + width - 1e-6)
+            ]
+            crop = Image.open(
+                tmp_path / 'crops' / folders[row['category_id']] / f'a.png_{number}.png'
+            )
+            np.testing.assert_array_equal(crop, pixels[rows_and_columns])
+    assert sizes[0] > sizes[1] > 0
+
+
+def test_every_class_gets_a_folder_of_its_own_inside_crops():
+    classes = ['..', '../up', '/root', 'a\\b', 'Cat', 'cat', 'nul', 'dot.', '', 'é' * 300]
+    expected = ['__', '_._up', '_root', 'a_b', 'Cat', 'cat_5', '_nul', 'dot_', '_', 'é' * 50]
+    assert folder_names(classes) == expected
+
+
+@pytest.mark.parametrize(
+    'name', ['drawn/a.png', 'predictions.json', 'counts.csv', 'uncertainty.csv']
+)
+def test_a_file_that_predict_did_not_write_is_left_alone(tmp_path, predict, capsys, name):
+    image, theirs = save_picture(tmp_path / 'a.png'), tmp_path / 'out' / name
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text('mine')
+    assert predict(image, '--counts') == 1
+    assert theirs.read_text() == 'mine' and name in capsys.readouterr().err
+
+
+def test_an_input_among_the_crops_is_left_alone(tmp_path, predict, capsys):
+    assert predict(save_picture(tmp_path / 'out' / 'crops' / 'a.png'), '--crops') == 1
+    assert 'is an input' in capsys.readouterr().err
 
 
 def test_only_a_batch_is_held_in_memory(tmp_path, predict, monkeypatch):
     for number in range(12):
         save_picture(tmp_path / 'in' / f'{number}.jpg')
-    made, alive = {'as_rgb': [], 'backdrop': []}, {'as_rgb': [], 'backdrop': []}
+    made, alive, real = (
+        {'image': [], 'backdrop': []},
+        {'image': [], 'backdrop': []},
+        batch_job.backdrop,
+    )
 
-    def watch(name, real):
-        def watched(image):
+    def watched(image, *args):
+        picture = real(image, *args)
+        for name, value in dict(image=image, backdrop=picture).items():
             alive[name].append(sum(ref() is not None for ref in made[name]))
-            made[name].append(weakref.ref(result := real(image)))
-            return result
+            made[name].append(weakref.ref(value))
+        return picture
 
-        monkeypatch.setattr(batch_job, name, watched)
-
-    for name in made:
-        watch(name, getattr(batch_job, name))
+    monkeypatch.setattr(batch_job, 'backdrop', watched)
     assert predict(tmp_path / 'in', '--batch-size', 2) == 0
-    assert alive['as_rgb'] == [0] * 12 and np.max(alive['backdrop']) <= 2
+    assert alive['image'] == [0] * 12 and np.max(alive['backdrop']) <= 2
 
 
 def test_pseudo_labels_can_be_trained_on(tmp_path, predict, tiny_config):

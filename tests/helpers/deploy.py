@@ -1,5 +1,6 @@
 """Small models whose scores and boxes vary with the image, though they were never trained."""
 
+import csv
 import json
 
 import numpy as np
@@ -78,6 +79,11 @@ def save_picture(path, seed=0, width=120, height=90):
 
 def read_predictions(folder):
     return json.loads((folder / 'predictions.json').read_text(encoding='utf-8'))
+
+
+def table(path):
+    with open(path, encoding='utf-8-sig', newline='') as file:
+        return list(csv.reader(file))
 
 
 def assert_same(found, expected):

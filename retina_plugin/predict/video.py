@@ -1,0 +1,176 @@
+"""Reading a video frame by frame, and writing one that a browser plays."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from retina_plugin.data import limits
+from retina_plugin.data.progress import progress
+from retina_plugin.errors import UserError
+from retina_plugin.files import atomic_write
+
+VIDEO_SUFFIXES = (
+    *('.mp4', '.m4v', '.mov', '.mkv', '.webm', '.avi', '.wmv', '.asf'),
+    *('.mpg', '.mpeg', '.ts', '.mts', '.m2ts', '.flv', '.3gp', '.ogv'),
+)
+_TICK = Fraction(1, 90_000)  # Seconds. MPEG's clock, which the usual frame rates divide.
+_USUAL_RATE = 25  # Frames a second, for a file that states none.
+
+
+class BrokenVideo(UserError):
+    """Some frames were read, and the rest can't be."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A place in a video.
+
+    Attributes:
+        number: From 0, counting skipped frames too.
+        time: Seconds since the first frame.
+        duration: Seconds until the next frame that is used, at the video's usual rate.
+    """
+
+    number: int
+    time: float
+    duration: float
+
+
+def is_video(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES)
+
+
+def read_frames(path: str, step: int = 1) -> Iterator[tuple[Frame, np.ndarray]]:
+    """Every `step`th frame, with its (H, W, 3) RGB pixels as a player shows them.
+
+    Raises:
+        BrokenVideo: The file is damaged or cut short after the frames that were given.
+        UserError: No frame can be read, or PyAV is not installed.
+    """
+    av, number, time = _pyav(), -1, 0.0
+    try:
+        with av.open(path, metadata_errors='replace') as container:
+            stream = container.streams.best('video')
+            if stream is None or stream.codec_context is None:
+                raise UserError(f'{path} holds no video that can be decoded.')
+            if stream.width * stream.height > limits.MAX_PIXELS:
+                raise UserError(f'{path} has frames of over {limits.MAX_PIXELS:,} pixels.')
+            rate = float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+            total = stream.frames or round((container.duration or 0) / av.time_base * rate)
+            with progress(Path(path).name, total=total or None) as bar:
+                for number, frame in enumerate(_decoded(container, stream, rate)):
+                    if number == 0:
+                        start, matrix = frame.time or 0, _display_matrix(frame)
+                    timed = (
+                        frame.time is not None and container.format.name != 'avi'
+                    )  # AVI has no times.
+                    time = frame.time - start if timed else number / rate
+                    if number % step == 0:
+                        pixels = _as_shown(frame, stream.sample_aspect_ratio or 1, matrix)
+                        yield Frame(number, time, step / rate), pixels
+                    bar.update()
+    except (av.FFmpegError, EOFError) as error:
+        reason = getattr(error, 'strerror', None) or error
+        if number < 0:
+            raise UserError(f'{path} could not be read as a video ({reason}).') from error
+        raise BrokenVideo(
+            f'{path} is damaged or cut short ({reason}). Reading stopped after frame {number:,}, '
+            f'at {time:.2f} s. The outputs hold the frames up to there.'
+        ) from error
+    if number < 0:
+        raise UserError(f'{path} holds no frames.')
+
+
+def _decoded(container: Any, stream: Any, rate: float) -> Iterator[Any]:
+    """The stream's frames. Raises EOFError where FFmpeg would end early or guess without a word."""
+    end, packets = 0.0, 0
+    for packet in container.demux():  # Sound too, since it may rightly outlast the pictures.
+        if packet.pts is not None:
+            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream is not stream or not packet.size:
+            continue
+        if not packets and not packet.is_keyframe:
+            continue  # A recording that starts between keyframes. No player shows these.
+        packets += 1
+        if packet.is_corrupt:
+            raise EOFError('part of a frame is missing')
+        for frame in packet.decode():
+            if frame.is_corrupt:
+                raise EOFError('a frame is garbled')
+            yield frame
+    if stream.frames:  # A file with an index counts its length from its start, and others from 0.
+        end -= (container.start_time or 0) / 1e6
+    stated = (container.duration or 0) / 1e6
+    if packets != stream.frames and end < stated - max(2 / rate, 0.1):
+        raise EOFError(f'it should last {stated:.2f} s')
+    yield from stream.decode(None)
+
+
+def _display_matrix(frame: Any) -> np.ndarray:
+    """(2, 2): where a player puts the stored x axis, and the stored y axis."""
+    data = frame.side_data.get('DISPLAYMATRIX')
+    return np.frombuffer(bytes(data), np.int32).reshape(3, 3)[:2, :2] if data else np.eye(2)
+
+
+def _as_shown(frame: Any, pixel_aspect: Fraction | int, matrix: np.ndarray) -> np.ndarray:
+    pixels = frame.to_ndarray(format='rgb24', width=max(round(frame.width * pixel_aspect), 1))
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):
+        pixels, matrix = pixels.swapaxes(0, 1), matrix[::-1]
+    across, down = (-1 if value < 0 else 1 for value in matrix.diagonal())
+    return np.ascontiguousarray(pixels[::down, ::across])
+
+
+@contextmanager
+def video_writer(
+    path: Path, size: tuple[int, int]
+) -> Iterator[Callable[[Image.Image, Frame], None]]:
+    """H.264 in MP4, in which each picture keeps its time. An odd side grows by one pixel."""
+    av, last = _pyav(), -1
+    width, height = (side + side % 2 for side in size)  # Browsers need colour at half size.
+    # FFmpeg opens the file by name, since it reads it back to put the index first.
+    with (
+        atomic_write(path) as file,
+        av.open(str(Path(file.name).absolute()), 'w', 'mp4', dict(movflags='faststart')) as video,
+    ):
+        # With no frames out of order, the last one's length is the one that the file states.
+        stream = video.add_stream('h264', options=dict(crf='20', preset='veryfast', bf='0'))
+        stream.width, stream.height, stream.pix_fmt = width, height, 'yuv420p'
+        codec = stream.codec_context
+        stream.time_base = codec.time_base = _TICK
+        codec.colorspace = codec.color_primaries = codec.color_trc = 1  # BT.709
+        duration = 0
+
+        def mux(picture: Any) -> None:
+            for packet in stream.encode(picture):
+                packet.duration = duration
+                video.mux(packet)
+
+        def write(picture: Image.Image, frame: Frame) -> None:
+            nonlocal last, duration
+            pixels = np.asarray(picture.resize(size))  # A stream may change size on the way.
+            pixels = np.pad(pixels, [(0, height - size[1]), (0, width - size[0]), (0, 0)], 'edge')
+            shown = av.VideoFrame.from_ndarray(pixels, 'rgb24')
+            shown = shown.reformat(
+                format='yuv420p', dst_colorspace='itu709', dst_color_range='MPEG'
+            )
+            shown.pts = last = max(round(frame.time / _TICK), last + 1)
+            shown.time_base, duration = _TICK, round(frame.duration / _TICK)
+            mux(shown)
+
+        yield write
+        mux(None)
+
+
+def _pyav() -> ModuleType:
+    try:
+        import av
+    except ImportError as error:
+        raise UserError("Video needs PyAV. Run `pip install 'retina-plugin[video]'`.") from error
+    return av
