@@ -57,7 +57,7 @@ def opencv_frames(path):
 def test_each_frame_is_predicted_counted_and_cropped_under_its_number(tmp_path, model):
     video, out = save_video(tmp_path / 'a.mkv', range(0, 280, 40)), tmp_path / 'out'
     save_picture(tmp_path / 'b.png')
-    flags = '--frame-step 3 --counts --csv --crops --coco'.split()
+    flags = ['--frame-step', '3', '--counts', '--csv', '--crops', '--coco']
     assert main(['predict', model, str(tmp_path), '--out', str(out), *flags]) == 0
     expected = Detector(model)([pixels for _, pixels in read_frames(video)][::3])
     rows = [row for row in read_predictions(out) if row['file_name'] == 'a.mkv']
