@@ -70,6 +70,8 @@ class Options:
                 raise UserError(
                     f'{flag(name)} must be a whole number from {least} to 2^32 - 1, not {value!r}.'
                 )
+        if not isinstance(self.cfg_options, Mapping):
+            raise UserError("cfg_options must be a dict, such as {'train_cfg.val_interval': 2}.")
         needing = [*self.data_options.given(), *(['split'] if self.split else [])]
         if needing and self.data is None:
             raise UserError(f'{flag(needing[0])} needs --data.')

@@ -4,15 +4,19 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from mmdet import registry
 from mmengine import Config, Registry
+from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from retina_plugin.config.lookup import dicts_in, type_name
+from retina_plugin.data import RetinaDataset
+from retina_plugin.data.options import DataOptions
 from retina_plugin.errors import UserError, nearest
 
 _RUN_KEYS = {*inspect.signature(Runner).parameters} | {
@@ -29,6 +33,7 @@ _SECTIONS = {
     'randomness': 'seed deterministic diff_rank_seed',
     'auto_scale_lr': 'enable base_batch_size',
     'env_cfg': 'cudnn_benchmark dist_cfg mp_cfg resource_limit',
+    'dist_cfg': 'backend init_backend init_method port timeout',
     'clip_grad': 'max_norm norm_type clip_value error_if_nonfinite foreach',
     'nms': 'iou_threshold class_agnostic max_num method min_score offset score_threshold sigma '
     'split_thr',
@@ -80,40 +85,54 @@ def _check(cfg: Config, old: Any, path: list[str]) -> None:
         if depth and key not in {*old, *_FOR_BUILDERS} and not is_hook:
             known = _keys_read(cfg, new, path[:depth])
             if known is not None and key not in known:
+                owner = type_name(new) or path[depth - 1]
+                hint = _deeper(old, key, path[:depth]) or nearest(key, {*known, *old} - {'type'})
                 raise UserError(
-                    f'--cfg-options {".".join(path)}: {type_name(new) or path[depth - 1]} has no '
-                    f'setting {key!r}.{nearest(key, {*known, *old})}'
+                    f'--cfg-options {".".join(path)}: {owner} has no setting {key!r}.{hint}'
                 )
         new, old = new[key], old.get(key)
 
 
 def _why_unread(cfg: dict[str, Any], name: str) -> str:
-    places = ['.'.join(path) for path in _paths({k: v for k, v in cfg.items() if k in _RUN_KEYS})]
-    places = [p for p in places if p.rpartition('.')[2] in (name, name.rpartition('_')[2])]
-    hint = f' Did you mean {" or ".join(places[:3])}?' if places else ''
+    used = {key: value for key, value in cfg.items() if key in _RUN_KEYS}
+    hint = _deeper(used, name) or nearest(name, _RUN_KEYS) * (name not in cfg)
+    hint = hint or _deeper(used, name.rpartition('_')[2]) or _deeper(used, f'max_{name}')
     if name in cfg:
         return f'{name} was used when the config was loaded, and nothing reads it later.{hint}'
-    return f'a config has no setting {name!r}.{hint or nearest(name, _RUN_KEYS)}'
+    return f'a config has no setting {name!r}.{hint}'
+
+
+def _deeper(node: Mapping[str, Any], name: str, above: Sequence[str] = ()) -> str:
+    """A sentence that suggests the keys further inside `node` that end in `name`, if any do."""
+    places = ['.'.join([*above, *path]) for path in _paths(node) if path[-1] == name]
+    return f' Did you mean {" or ".join(places[:3])}?' if places else ''
 
 
 def _keys_read(cfg: Config, part: Mapping[str, Any], path: list[str]) -> set[str] | None:
     """The keys that this dict may have, or None if there is no telling."""
     if path[-1] in _SECTIONS:
         return set(_SECTIONS[path[-1]].split())
-    if 'type' in part:
-        each = [_parameters(kind) for kind in _classes_named(part)]
-        return None if not each or None in each else set().union(*filter(None, each))
-    if path[0] == 'model' and {'train_cfg', 'test_cfg'} & {*path}:
-        # Any of the model's parts may look a key up, so their source is the only list of them.
-        kinds = [kind for part in dicts_in(cfg.model) for kind in _classes_named(part)]
-        modules = {base.__module__ for kind in kinds for base in kind.__mro__}
-        modules |= {name for name in sys.modules if name.startswith('retina_plugin.models.')}
-        try:
-            source = [inspect.getsource(sys.modules[name]) for name in modules - {'builtins'}]
-        except (OSError, TypeError):  # A part that was defined in a notebook.
-            return None
-        return set(_KEY_IN_SOURCE.findall('\n'.join(source)))
+    try:
+        if 'type' in part:
+            each = [_parameters(kind) for kind in _classes_named(part)]
+            return None if not each or None in each else set().union(*filter(None, each))
+        if path[-1] == 'paramwise_cfg':
+            constructor = cfg.optim_wrapper.get('constructor', 'DefaultOptimWrapperConstructor')
+            return _keys_in_source([dict(type=constructor)])
+        if path[0] == 'model' and {'train_cfg', 'test_cfg'} & {*path}:
+            return _keys_in_source(dicts_in(cfg.model))
+    except (OSError, TypeError):  # A part that was defined in a notebook has no source.
+        pass
     return None
+
+
+def _keys_in_source(parts: Iterable[Mapping[str, Any]]) -> set[str]:
+    """What these parts may look up in a plain dict. Their source is the only list of it."""
+    kinds = [kind for part in parts for kind in _classes_named(part)]
+    modules = {base.__module__ for kind in kinds for base in kind.__mro__[:-1]}
+    modules |= {name for name in sys.modules if name.startswith('retina_plugin.models.')}
+    source = '\n'.join(inspect.getsource(sys.modules[name]) for name in modules)
+    return set(_KEY_IN_SOURCE.findall(source))
 
 
 def _classes_named(part: Mapping[str, Any]) -> list[type]:
@@ -127,20 +146,22 @@ def _classes_named(part: Mapping[str, Any]) -> list[type]:
 
 def _parameters(kind: type) -> set[str] | None:
     """A class's settings, with those that it hands on to its bases. None if it takes any."""
-    names: set[str] = set()
-    for init in (vars(base)['__init__'] for base in kind.__mro__[:-1] if '__init__' in vars(base)):
-        spec = inspect.getfullargspec(inspect.unwrap(init))
+    names = (
+        {each.name for each in fields(DataOptions)} if issubclass(kind, RetinaDataset) else set()
+    )
+    for base in (base for base in kind.__mro__[:-1] if '__init__' in vars(base)):
+        init = inspect.unwrap(vars(base)['__init__'])
+        spec = inspect.getfullargspec(init)
         names.update(spec.args[1:], spec.kwonlyargs)
-        if spec.varkw is None:
+        # CheckpointHook keeps any other keywords, but nothing in this package reads them.
+        if spec.varkw is None or base is CheckpointHook:
             break
-        try:
-            source = inspect.getsource(init)
-        except (OSError, TypeError):
+        source, rest = inspect.getsource(init), spec.varkw
+        names.update(re.findall(rf"""{rest}(?:\[|\.\w+\()['"](\w+)""", source))
+        to_base = re.findall(rf'\.__init__\((?:[^()]|\([^()]*\))*\*\*{rest}\b', source)
+        whole = re.findall(rf'(?:\*\*|[=(] ?){rest}(?![\w\[]|\.(?:get|pop|setdefault))', source)
+        if len(whole) > 1 + len(to_base):  # More than the signature and the base's call.
             return None
-        # Besides the signature, and the call of the base's own, any mention may be a use.
-        hands_on = re.search(rf'\.__init__\((?:[^()]|\([^()]*\))*\*\*{spec.varkw}\b', source)
-        if len(re.findall(rf'\b{spec.varkw}\b', source)) > 1 + bool(hands_on):
-            return None
-        if not hands_on:
+        if not to_base:
             break
     return names

@@ -22,6 +22,7 @@ from retina_plugin.engine.running import running
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation import Evaluation, evaluation_of, retina_metrics
 from retina_plugin.files import Outputs, write_json
+from retina_plugin.inspection.error_page import write_errors
 from retina_plugin.modelfile.file import load_model, trained_image_size
 from retina_plugin.modelfile.weights import classes_in
 from retina_plugin.predict.onnx_score import evaluate_onnx
@@ -74,7 +75,8 @@ def score(options: Options) -> Scored:
         for metric in retina_metrics(runner.test_evaluator):
             metric.stored_thresholds = dict(checkpoint.get('thresholds') or {})
         if options.out is not None:
-            runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=options.out))
+            # 'gpu' gathers through the process group, so nodes need no shared folder.
+            runner.test_evaluator.metrics.append(DumpDetResults(options.out, collect_device='gpu'))
         metrics = runner.test()
         return _report(metrics, evaluation_of(runner.test_evaluator), cfg, options, to)
 
@@ -119,7 +121,7 @@ def _report(
     options: Options,
     path: Path | None,
 ) -> Scored:
-    split = inner_datasets(cfg.test_dataloader.dataset)[0].get('split')
+    split = inner_datasets(cfg.test_dataloader.dataset)[0].split if options.data else None
     if path is None:
         return Scored({}, split, Path(cfg.work_dir))
     scores = flat_metrics(metrics)
@@ -129,6 +131,8 @@ def _report(
         where = f'the {split} split of {" and ".join(options.data_paths())}'
         where = where.replace('the all split', 'all the images')
     lines = [f'On {where}: {headline(scores) or "no metrics"}', f'Metrics: {path}']
+    if details is not None:
+        lines.append(f'Mistakes: {write_errors(details, path.parent)}')
     for each in options.data_paths() if split == 'test' else ():
         if 'test' not in load_data(each, **options.data_options.given()).given:
             lines.append(

@@ -1,0 +1,27 @@
+import importlib
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import retina_plugin as rp
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(('flag', 'answer'), [('--help', 'train'), ('--version', rp.__version__)])
+def test_help_and_version_import_no_torch(flag, answer):
+    script = 'import retina_launcher; retina_launcher.main()'
+    line = [sys.executable, '-X', 'importtime', '-c', script, flag]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert answer in done.stdout and 'argparse' in done.stderr and 'torch' not in done.stderr
+
+
+def test_export_is_both_a_call_and_a_package():
+    graph = importlib.import_module('retina_plugin.export.graph')
+    assert rp.export.graph is graph and rp.export is sys.modules['retina_plugin.export']
+    assert 'out' in inspect.signature(rp.export).parameters
+    with pytest.raises(rp.UserError, match='absent.pth'):
+        rp.export('absent.pth', 'absent.onnx')
