@@ -39,8 +39,18 @@ def clip_gradients(wrapper: Any) -> None:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Whether this CPU does bfloat16 convolutions itself."""
+    """Whether torch has fast bfloat16 convolutions for this CPU, native or emulated."""
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def is_bfloat16_faster(device_type: str) -> bool:
+    """Whether the device has bfloat16 instructions. Others emulate them, or have none."""
+    if device_type == 'cpu':
+        has_instructions = (
+            torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        )
+        return has_instructions and cpu_has_bfloat16()
+    return device_type == 'cuda' and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 class OpenCheckpointHook(CheckpointHook):

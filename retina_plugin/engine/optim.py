@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,12 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from retina_plugin.compat.training import clip_gradients, cpu_has_bfloat16, set_steps_done
+from retina_plugin.compat.training import (
+    clip_gradients,
+    cpu_has_bfloat16,
+    is_bfloat16_faster,
+    set_steps_done,
+)
 from retina_plugin.errors import UserError
 
 # The scaler halves at each overflow, so by now no scale is going to help.
@@ -100,6 +105,7 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
     Args:
         loss_scale: 'dynamic', a fixed number, or `GradScaler`'s arguments. Only float16 uses it.
         dtype: 'float16' or 'bfloat16'. By default float16 on a GPU and bfloat16 on a CPU.
+            'auto' is bfloat16 on a device that has instructions for it, and else float32.
     """
 
     def __init__(
@@ -113,10 +119,14 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
         self.device_type = self.halted.device.type
         name = str(dtype or ('bfloat16' if self.device_type == 'cpu' else 'float16'))
         name = name.removeprefix('torch.')
-        if name not in ('float16', 'bfloat16'):
-            raise UserError(f"optim_wrapper.dtype is {dtype!r}. Use 'float16' or 'bfloat16'.")
+        if name == 'auto':
+            name = 'bfloat16' if is_bfloat16_faster(self.device_type) else 'float32'
+        elif name not in ('float16', 'bfloat16'):
+            raise UserError(
+                f"optim_wrapper.dtype is {dtype!r}. Use 'float16', 'bfloat16' or 'auto'."
+            )
         self.cast_dtype: torch.dtype = getattr(torch, name)
-        if self.device_type == 'cpu' and not cpu_has_bfloat16():
+        if self.device_type == 'cpu' and name != 'float32' and not cpu_has_bfloat16():
             message = 'This CPU has no 16-bit arithmetic, so --amp will be many times slower.'
             print_log(message, 'current', logging.WARNING)
         self._fixed_scale = float(loss_scale) if isinstance(loss_scale, int | float) else None
@@ -131,7 +141,9 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
-        with super().optim_context(model), torch.autocast(self.device_type, self.cast_dtype):
+        casts = self.cast_dtype != torch.float32
+        cast = torch.autocast(self.device_type, self.cast_dtype) if casts else nullcontext()
+        with super().optim_context(model), cast:
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:

@@ -1,4 +1,6 @@
 import copy
+import sys
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -11,6 +13,7 @@ from mmengine.structures import InstanceData
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from retina_plugin.compat.training import is_bfloat16_faster
 from retina_plugin.engine import GuardedAmpOptimWrapper, GuardedOptimWrapper
 from retina_plugin.engine.hooks.divergence import Diverged, DivergenceHook
 
@@ -110,6 +113,24 @@ def test_a_float16_overflow_is_not_divergence(fused):
     step(torch.inf)
     assert wrapper.halted
     torch.testing.assert_close(weights(model), expected)
+
+
+@pytest.mark.parametrize(('native', 'dtype'), [(True, torch.bfloat16), (False, torch.float32)])
+def test_auto_precision_casts_only_where_that_is_faster(native, dtype):
+    model = layer()
+    with mock.patch('retina_plugin.engine.optim.is_bfloat16_faster', return_value=native):
+        wrapper = GuardedAmpOptimWrapper(OPTIMIZERS['SGD'](model.parameters(), True), dtype='auto')
+    with wrapper.optim_context(model):
+        output = model(INPUT)
+    wrapper.update_params(output.sum())
+    assert output.dtype == dtype
+    torch.testing.assert_close(weights(model), weights(layer()) - 0.1 * torch.tensor([1, -2, 1]))
+
+
+@pytest.mark.skipif(sys.platform != 'linux', reason='reads /proc')
+def test_native_bfloat16_is_what_the_processor_lists():
+    flags = Path('/proc/cpuinfo').read_text().split()
+    assert is_bfloat16_faster('cpu') == ('avx512_bf16' in flags or 'amx_tile' in flags)
 
 
 class HostReads(TorchDispatchMode):
