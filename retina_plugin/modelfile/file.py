@@ -99,8 +99,11 @@ def load_model(path: str | os.PathLike[str]) -> ModelFile:
     Raises:
         UserError: It is damaged, unsafe, of a newer format, or carries no config.
     """
-    source = os.fspath(path)
-    content = load_checkpoint(source)
+    return model_in(load_checkpoint(path), os.fspath(path))
+
+
+def model_in(content: Mapping[str, Any], source: str) -> ModelFile:
+    """`load_model`, for a file that is already open."""
     require_known_version(content, source)
     if 'format_version' not in content:
         raise UserError(

@@ -1,0 +1,284 @@
+"""Importing others' RetinaNets, checked against torchvision and MMDetection themselves."""
+
+import re
+import shutil
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from urllib.error import URLError
+
+import mmdet
+import numpy as np
+import pytest
+import torch
+from helpers.deploy import CLASSES, assert_same, lively_weights, picture, stock_config
+from helpers.engine import read, write_coco
+from mmdet.apis import inference_detector, init_detector
+from mmdet.datasets import CocoDataset
+from safetensors.torch import save_file
+from torch import nn
+from torchvision.models import detection, resnet18
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.retinanet import RetinaNetHead
+from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+
+import retina_plugin as rp
+from retina_plugin.cli.main import main
+from retina_plugin.errors import UserError
+from retina_plugin.modelfile.file import load_model, save_model
+from retina_plugin.modelfile.finetune import recipe_for
+from retina_plugin.modelfile.foreign import open_weights, public
+from retina_plugin.predict.detections import Detections
+
+LAYER = 'head.classification_head.cls_logits'
+COCO = list(CocoDataset.METAINFO['classes'])
+UNUSED_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+SMALL = dict(min_size=160, max_size=266)
+
+pytestmark = pytest.mark.filterwarnings('ignore:The cap of', 'ignore:checkpoint is None')
+
+
+def as_tensor(image):
+    return torch.from_numpy(image).permute(2, 0, 1) / 255
+
+
+@torch.no_grad()
+def liven(network):
+    """Random weights, in every norm too, whose scores and boxes vary with the image."""
+    network.eval()
+    for name, value in network.state_dict().items():
+        if value.dim() == 4:
+            nn.init.kaiming_normal_(value)
+        elif name.endswith('running_var'):  # So small that the norm's epsilon counts.
+            value.uniform_(1e-4, 2e-4)
+        elif name.endswith('weight'):
+            value.uniform_(0.5, 1).mul_(0.01 if '.body.' in name else 1)
+        elif value.is_floating_point():
+            value.normal_(0, 0.05)
+    features = network.backbone(as_tensor(picture(0, 96, 64))[None])
+    outputs = network.head(list(features.values()))
+    scores, boxes = network.head.classification_head, network.head.regression_head
+    scores.cls_logits.weight /= outputs['cls_logits'].std()
+    scores.cls_logits.bias -= 6
+    boxes.bbox_reg.weight *= 0.1 / outputs['bbox_regression'].std()
+    return network
+
+
+def light_network(version, outputs, width):
+    """torchvision's own classes, set up as its two builders do, but on a ResNet-18."""
+    norm = partial(FrozenBatchNorm2d, eps=0.0) if version == 1 else nn.BatchNorm2d
+    extra = LastLevelP6P7(width if version == 1 else 512, width)
+    levels = dict(layer2='0', layer3='1', layer4='2')
+    backbone = BackboneWithFPN(resnet18(norm_layer=norm), levels, [128, 256, 512], width, extra)
+    head = RetinaNetHead(width, 9, outputs, partial(nn.GroupNorm, 32)) if version == 2 else None
+    return liven(detection.RetinaNet(backbone, outputs, head=head, **SMALL))
+
+
+@pytest.fixture(scope='module')
+def v1():
+    torch.manual_seed(0)
+    return light_network(1, 3, 16)
+
+
+@pytest.fixture(scope='module')
+def coco_file(tmp_path_factory):
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp('coco') / 'v2.pth'
+    torch.save(light_network(2, 91, 256).state_dict(), path)
+    return path
+
+
+def imported(content, folder, **options):
+    torch.save(content, folder / 'theirs.pth')
+    return rp.import_weights(folder / 'theirs.pth', folder / 'model.pth', **options).path
+
+
+def shrunk(path):
+    """The same file at a fifth of its image size, which spares 96% of the arithmetic."""
+    file = load_model(path)
+    assert file.config['test_pipeline'][1]['scale'] == (1333, 800)
+    file.config['test_pipeline'][1]['scale'] = (SMALL['max_size'], SMALL['min_size'])
+    save_model(path, file)
+    return path
+
+
+@torch.no_grad()
+def assert_as_torchvision(path, network, sizes=((120, 90), (251, 403))):
+    detector = rp.Detector(path, threshold='all', device='cpu')
+    for size in sizes:
+        image = picture(1, *size)
+        [found] = network([as_tensor(image)])
+        assert_same(detector(image), Detections(*(each.numpy() for each in found.values())))
+
+
+@pytest.mark.parametrize(
+    'build', [detection.retinanet_resnet50_fpn, detection.retinanet_resnet50_fpn_v2]
+)
+def test_it_finds_what_torchvision_finds(build, tmp_path):
+    network = liven(build(weights=None, weights_backbone=None, num_classes=3, **SMALL))
+    path = imported(network.state_dict(), tmp_path, classes=CLASSES)
+    assert_as_torchvision(shrunk(path), network, [(120, 90)])
+
+
+def test_frozen_norms_with_no_epsilon_agree_also_once_exported(v1, tmp_path):
+    path = shrunk(imported(v1.state_dict(), tmp_path, classes=CLASSES))
+    assert_as_torchvision(path, v1)
+    rp.export(path, tmp_path / 'model.onnx')
+    assert_as_torchvision(tmp_path / 'model.onnx', v1)
+
+
+def old_names(state):
+    """As before torchvision 0.13, whose own loader still takes these."""
+
+    def old(key):
+        key = re.sub(r'(_blocks\.\d)\.0\.', r'\1.', key)
+        return re.sub(r'head\.conv\.(\d)\.0\.', lambda m: f'head.conv.{2 * int(m[1])}.', key)
+
+    return {old(key): value for key, value in state.items()}
+
+
+def test_every_way_of_saving_gives_the_same_weights(v1, tmp_path):
+    state = v1.state_dict()
+    expected = read(imported(state, tmp_path, classes=CLASSES))['state_dict']
+    v1.load_state_dict(old_names(state))
+    lightning = {f'model.{key}': value for key, value in old_names(state).items()}
+    labels = {CLASSES[2]: 2, 'cat': 0, 'dog': 1}
+    torch.save(dict(state_dict=lightning, label_dict=labels, epoch=3), tmp_path / 'forest.ckpt')
+    torch.save(dict(model=state, args=Namespace(lr=0.1), epoch=3), tmp_path / 'script.pth')
+    save_file(lightning, tmp_path / 'hub.safetensors')
+    for name in ('forest.ckpt', 'script.pth', 'hub.safetensors'):
+        names = None if name == 'forest.ckpt' else CLASSES
+        done = rp.import_weights(tmp_path / name, tmp_path / 'model.pth', classes=names)
+        assert done.classes == CLASSES
+        torch.testing.assert_close(read(done.path)['state_dict'], expected, rtol=0, atol=0)
+
+
+def test_91_outputs_become_cocos_80_classes(coco_file, tmp_path, capsys):
+    assert main(['import', str(coco_file), '--out', str(tmp_path / 'model.pth')]) == 0
+    assert 'Classes (80): person, bicycle' in capsys.readouterr().out
+    file = load_model(tmp_path / 'model.pth')
+    assert file.classes == COCO
+    ids = [at for at in range(91) if at not in UNUSED_IDS]
+    theirs = read(coco_file)[f'{LAYER}.bias'].view(9, 91)
+    assert torch.equal(file.state_dict['bbox_head.retina_cls.bias'].view(9, 80), theirs[:, ids])
+
+
+def test_names_come_from_a_text_file_and_must_fit(v1, tmp_path):
+    (names := tmp_path / 'names.txt').write_bytes(
+        '\ufeffN/A\r\n sea  star\r\nkōura\r\n\r\n'.encode()
+    )
+    path = imported(v1.state_dict(), tmp_path, classes=names)
+    assert load_model(path).classes == ['sea star', 'kōura']
+    for classes, message in [
+        (None, 'a line for each of its 3 outputs'),
+        (['a', 'b'], 'has 3 outputs, and --classes has 2'),
+        (['a', 'b', 'a'], "'a' is among the classes twice"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            rp.import_weights(tmp_path / 'theirs.pth', path, classes=classes)
+    assert load_model(path).classes == ['sea star', 'kōura']
+
+
+def test_it_replaces_no_input_and_no_other_model(tmp_path):
+    torch.save({'fc.bias': torch.ones(2)}, source := tmp_path / 'theirs.pth')
+    (tmp_path / 'trained.pth').write_text('mine')
+    for out, message in [
+        (source, 'is an input'),
+        (tmp_path / 'trained.pth', 'in the way'),
+        (tmp_path / 'new.pth', 'is not a RetinaNet'),
+    ]:
+        with pytest.raises(UserError, match=message):
+            rp.import_weights(source, out)
+    assert {path.name for path in tmp_path.iterdir()} == {'theirs.pth', 'trained.pth'}
+
+
+CAFFE = {
+    'model.backbone': dict(depth=50, style='caffe'),
+    'model.neck.in_channels': [16, 32, 64, 128],
+    'model.data_preprocessor': dict(mean=[103.53, 116.28, 123.675], std=[1] * 3, bgr_to_rgb=False),
+}
+PIPELINE_OF_VERSION_2 = """
+img_norm_cfg = dict(mean=[103.53, 116.28, 123.675], std=[1.0, 1.0, 1.0], to_rgb=False)
+test_pipeline = [dict(type='MultiScaleFlipAug', img_scale=(96, 64),
+                      transforms=[dict(type='Normalize', **img_norm_cfg)])]
+"""
+
+
+@pytest.mark.parametrize('version', ['3', '2', 'unreadable'])
+def test_an_mmdetection_checkpoint_agrees_and_its_config_is_not_run(version, tmp_path):
+    zoo_anchors = {'model.bbox_head.anchor_generator.octave_base_scale': 4}
+    zoo_anchors['model.test_cfg.nms_pre'] = 1000
+    cfg = stock_config(CAFFE | (zoo_anchors if version == 'unreadable' else {}))
+    trap = f'open({str(tmp_path / "ran")!r}, "w")'
+    model = {key: value for key, value in cfg.to_dict()['model'].items() if 'data' not in key}
+    meta = {
+        '3': dict(cfg=f'{trap}\n{cfg.pretty_text}', dataset_meta=dict(classes=CLASSES)),
+        '2': dict(config=f'/configs/base.py\nmodel = {model}\n{trap}{PIPELINE_OF_VERSION_2}'),
+        'unreadable': dict(config=f"model = dict(style='caffe', a={trap}){PIPELINE_OF_VERSION_2}"),
+    }[version]
+    weights = lively_weights(cfg.model)
+    path = imported(dict(state_dict=weights, meta=dict(CLASSES=CLASSES, **meta)), tmp_path)
+    assert not (tmp_path / 'ran').exists()
+    stock, image = init_detector(cfg, None, 'random', 'cpu'), picture(0)
+    stock.load_state_dict(weights)
+    found = inference_detector(stock, np.ascontiguousarray(image[..., ::-1])).pred_instances.numpy()
+    expected = Detections(found.bboxes, found.scores, found.labels)
+    assert_same(rp.Detector(path, threshold='all', device='cpu')(image), expected)
+
+
+def test_a_short_name_goes_through_torchs_cache(coco_file, tmp_path, monkeypatch):
+    def offline(*_):
+        raise URLError('no route')
+
+    monkeypatch.setenv('TORCH_HOME', str(tmp_path))
+    monkeypatch.setattr(torch.hub, 'download_url_to_file', offline)
+    with pytest.raises(UserError) as error:
+        open_weights('torchvision-v2')
+    _, url, _, place = map(str.strip, str(error.value).splitlines())
+    assert url == detection.RetinaNet_ResNet50_FPN_V2_Weights.DEFAULT.url
+    assert place == str(tmp_path / 'hub/checkpoints/retinanet_resnet50_fpn_v2_coco-5905b1c5.pth')
+    shutil.copy(coco_file, place)
+    assert open_weights('torchvision-v2')['meta']['CLASSES'] == COCO
+    with pytest.raises(UserError, match='torchvision-v2'):
+        open_weights('torchvision_v2')
+
+
+def test_the_zoos_addresses_are_those_that_mmdetection_lists():
+    listed = (Path(mmdet.__file__).parent / '.mim/configs/retinanet/metafile.yml').read_text()
+    zoo = [url for name, url in public.URLS.items() if name.startswith('mmdet')]
+    assert zoo and set(zoo) <= set(listed.split())
+
+
+@pytest.mark.parametrize('import_first', [False, True])
+def test_with_no_config_it_trains_the_files_network(coco_file, import_first, tmp_path):
+    source = coco_file
+    if import_first:
+        source = rp.import_weights(coco_file, tmp_path / 'imported.pth').path
+    data = write_coco(tmp_path / 'data', dict(train=4, val=1), ('Dog', 'yeti', 'traffic_light'))
+    run = rp.train(data=data, work_dir=tmp_path / 'run', load_from=source, epochs=1, image_size=64)
+    before, after = read(coco_file), load_model(run.model).state_dict
+    old, new = before[f'{LAYER}.weight'], after['bbox_head.retina_cls.weight']
+    old, new = old.unflatten(0, (9, 91)), new.unflatten(0, (9, 3))
+    # One AdamW step moves a weight by at most the learning rate.
+    torch.testing.assert_close(new[:, [0, 2]], old[:, [18, 10]], rtol=0, atol=2e-4)
+    assert new[:, 1].abs().max() < 2e-4
+    key = 'layer4.0.conv1.weight'
+    assert 0 < (after[f'backbone.{key}'] - before[f'backbone.body.{key}']).abs().max() < 2e-4
+
+
+def test_a_config_of_another_network_is_refused(coco_file, tiny_config, tmp_path):
+    data = write_coco(tmp_path / 'data')
+    with pytest.raises(UserError, match='another network.*Leave out the config'):
+        rp.train(tiny_config, data=data, work_dir=tmp_path / 'run', load_from=coco_file)
+
+
+def test_a_model_trained_here_keeps_its_network_and_image_size(tmp_path):
+    cfg = stock_config()
+    meta = dict(cfg=cfg.pretty_text, CLASSES=CLASSES)
+    file = load_model(imported(dict(state_dict=lively_weights(cfg.model), meta=meta), tmp_path))
+    file.metrics = dict(epoch=3)
+    save_model(tmp_path / 'trained.pth', file)
+    recipe = recipe_for(tmp_path / 'trained.pth')
+    assert recipe.model.to_dict() == file.config['model']
+    assert recipe.test_dataloader.dataset.pipeline[1].scale == (96, 96)
