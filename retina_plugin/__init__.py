@@ -6,15 +6,17 @@ from types import ModuleType
 from retina_plugin import compat  # isort: skip  (mmdet can't be imported before this)
 from retina_plugin import aliases, api, data, engine, evaluation, export, models
 from retina_plugin.about import VERSION as __version__
-from retina_plugin.api import evaluate, train
+from retina_plugin.api import check, evaluate, save_predictions, train
 from retina_plugin.config.catalog import config_path
 from retina_plugin.errors import UserError
-from retina_plugin.predict import Detector
+from retina_plugin.predict import Detections, Detector
 
 __all__ = [
+    'Detections',
     'Detector',
     'UserError',
     '__version__',
+    'check',
     'compat',
     'config_path',
     'data',
@@ -23,6 +25,7 @@ __all__ = [
     'evaluation',
     'export',
     'models',
+    'save_predictions',
     'train',
 ]
 

@@ -10,7 +10,7 @@ COMMANDS = {
     'check': ('check', 'report what is in a data set, and what is wrong with it'),
     'train': ('train', 'train a detector'),
     'test': ('test', 'score a model on labelled images, and list its mistakes'),
-    'predict': ('predict', 'find objects in new images or videos'),
+    'predict': ('predict', 'find objects in images and videos, and save the boxes and pictures'),
     'export': ('export', 'write a model as an ONNX file'),
     'analyze': ('analyze', "draw the focal loss paper's figures for a model and its data"),
     'benchmark': ('benchmark', 'compare configs by size, speed, memory and AP'),

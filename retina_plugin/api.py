@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from mmengine import MMLogger
 
+from retina_plugin import inspection, predict
 from retina_plugin.compat.process_state import kept_state
 from retina_plugin.config.options import Options
 from retina_plugin.engine.console import shorten_console
@@ -39,6 +40,7 @@ def train(
     epochs: int | None = None,
     batch_size: int | None = None,
     image_size: int | None = None,
+    augment: str | None = None,
     load_from: StrPath | None = None,
     resume: bool | StrPath = False,
     seed: int | None = None,
@@ -57,6 +59,7 @@ def train(
         data: A folder or annotation file, a list of them, or 'demo'. By default, the config's.
         work_dir: Where `model.pth` and the other results go. By default `work_dirs/CONFIG`.
         image_size: The images' longer side, in pixels.
+        augment: 'none', 'photo' (never upside down) or 'aerial' (flips and turns).
         load_from: Trained weights to start from.
         resume: True to carry on from the newest checkpoint in `work_dir`, or a checkpoint's path.
         device: 'cpu', 'cuda', 'cuda:N' or 'mps'. By default an NVIDIA GPU if there is one.
@@ -108,4 +111,6 @@ def evaluate(
     return score(Options.of(locals(), data_options))
 
 
+check = _call(inspection.check)
 export = _call(export_model)
+save_predictions = _call(predict.save_predictions)

@@ -5,7 +5,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 
-from retina_plugin import inspection
+from retina_plugin import api
 from retina_plugin.cli.options import add_data_options, data_options, positive_int
 from retina_plugin.config.catalog import DEFAULT_CONFIG
 from retina_plugin.data import Finding
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     paths, keywords = [*args.data, *(args.more or ())], {k: getattr(args, k) for k in _KEYWORDS}
     try:
         with redirect_stdout(sys.stderr):  # Whatever a config or a library prints is not ours.
-            checkup = inspection.check(paths, **keywords, **data_options(args))
+            checkup = api.check(paths, **keywords, **data_options(args))
     except UserError as error:
         if args.json:
             refusal = Finding('refused', None, 1, [str(error)]).as_dict()

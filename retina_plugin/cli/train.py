@@ -10,6 +10,7 @@ from retina_plugin.cli.options import data_options, positive_int
 from retina_plugin.config import build
 from retina_plugin.config.catalog import DEFAULT_CONFIG
 from retina_plugin.config.options import Options
+from retina_plugin.data.augment import AUGMENTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('config', nargs='?', help=f'a path or a shipped name (default: {DEFAULT_CONFIG})')
     run_options.add_run_options(parser)
     add('--epochs', type=positive_int, metavar='N', help='the schedule is stretched to fit')
+    add('--augment', choices=AUGMENTS, help='photo never turns images upside down, and aerial does')
     add('--load-from', metavar='FILE', help='trained weights to start from: a path, URL or name')
     add('--seed', type=int, metavar='N', help='makes a run repeatable (default: a random one)')
     add('--amp', action='store_true', help='train in mixed precision')

@@ -7,6 +7,7 @@ from typing import Any
 from mmengine import Config
 
 from retina_plugin.config import flags
+from retina_plugin.config.augment import apply_augment
 from retina_plugin.config.catalog import DEFAULT_CONFIG, load_config
 from retina_plugin.config.lookup import dicts_in, inner_datasets, type_name
 from retina_plugin.config.options import Options
@@ -80,6 +81,8 @@ def _prepare_training(cfg: Config, options: Options) -> None:
         raise UserError(f'{name} is a sweep. Run: retina benchmark {name} --train')
     if options.epochs:
         flags.apply_epochs(cfg, options.epochs)
+    if options.augment:
+        apply_augment(cfg, options.augment)
     if options.amp:
         flags.apply_amp(cfg)
     if options.tensorboard:

@@ -29,6 +29,7 @@ class Options:
 
     # For training.
     epochs: int | None = None
+    augment: str | None = None
     seed: int | None = None
     load_from: str | None = None
     resume: bool | str = False

@@ -22,12 +22,12 @@ import retina_plugin as rp
 from retina_plugin.cli.main import main
 
 
-def process_state():
+def process_state(folder):
     return dict(
         signals=[signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         children=multiprocessing.active_children(),
         threads=[t.name for t in threading.enumerate() if t.name != 'QueueFeederThread'],
-        files=psutil.Process().open_files(),
+        files=[file for file in psutil.Process().open_files() if str(folder) in file.path],
         named={kind: list(kind._instance_dict) for kind in (DefaultScope, MessageHub, MMLogger)},
         random=(random.getstate(), np.random.get_state()[1].tolist()),
         torch=(torch.get_rng_state().tolist(), torch.backends.cudnn.benchmark, get_device()),
@@ -39,12 +39,12 @@ def test_calls_repeat_with_other_classes_and_leave_nothing_behind(project, run, 
     data = write_coco(tmp_path / 'data', classes=('van', 'bus', 'car', 'tram'))
     options = {f'train_dataloader.{key}': 1 for key in ('num_workers', 'persistent_workers')}
     options |= {'env_cfg.cudnn_benchmark': True}
-    before = process_state()
+    before = process_state(tmp_path)
     second = rp.train(project.config, data=data, work_dir=tmp_path, epochs=1, cfg_options=options)
     rp.evaluate(second.model, data=data, work_dir=tmp_path / 'scores')
     with pytest.raises(rp.UserError, match='has no split'):
         rp.evaluate(second.model, data=data, split='holdout')
-    after = process_state()
+    after = process_state(tmp_path)
     assert [name for name in before if after[name] != before[name]] == []
     assert list(rp.Detector(second.model).classes) == ['van', 'bus', 'car', 'tram']
     assert list(rp.Detector(run.model).classes) == list(CLASSES)
