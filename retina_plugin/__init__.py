@@ -6,7 +6,7 @@ from types import ModuleType
 from retina_plugin import compat  # isort: skip  (mmdet can't be imported before this)
 from retina_plugin import aliases, api, data, engine, evaluation, export, models
 from retina_plugin.about import VERSION as __version__
-from retina_plugin.api import check, evaluate, save_predictions, train
+from retina_plugin.api import check, evaluate, import_weights, save_predictions, train
 from retina_plugin.config.catalog import config_path
 from retina_plugin.errors import UserError
 from retina_plugin.predict import Detections, Detector
@@ -24,6 +24,7 @@ __all__ = [
     'evaluate',
     'evaluation',
     'export',
+    'import_weights',
     'models',
     'save_predictions',
     'train',

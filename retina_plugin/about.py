@@ -12,6 +12,7 @@ COMMANDS = {
     'test': ('test', 'score a model on labelled images, and list its mistakes'),
     'predict': ('predict', 'find objects in images and videos, and save the boxes and pictures'),
     'export': ('export', 'write a model as an ONNX file'),
+    'import': ('import_weights', "turn another library's RetinaNet into a model.pth"),
     'analyze': ('analyze', "draw the focal loss paper's figures for a model and its data"),
     'benchmark': ('benchmark', 'compare configs by size, speed, memory and AP'),
 }

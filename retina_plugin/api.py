@@ -15,6 +15,7 @@ from retina_plugin.export import export_model
 from retina_plugin.files import StrPath
 from retina_plugin.jobs.scoring import Scored, score
 from retina_plugin.jobs.training import Trained, fit
+from retina_plugin.modelfile import foreign
 
 P, R = ParamSpec('P'), TypeVar('R')
 
@@ -60,7 +61,8 @@ def train(
         work_dir: Where `model.pth` and the other results go. By default `work_dirs/CONFIG`.
         image_size: The images' longer side, in pixels.
         augment: 'none', 'photo' (never upside down) or 'aerial' (flips and turns).
-        load_from: Trained weights to start from.
+        load_from: Trained weights to start from: a file, a URL or a name such as
+            'torchvision-v2'. With no `config`, their own network is trained.
         resume: True to carry on from the newest checkpoint in `work_dir`, or a checkpoint's path.
         device: 'cpu', 'cuda', 'cuda:N' or 'mps'. By default an NVIDIA GPU if there is one.
         cfg_options: Config settings by dotted key, which win over what other keywords derive.
@@ -113,4 +115,5 @@ def evaluate(
 
 check = _call(inspection.check)
 export = _call(export_model)
+import_weights = _call(foreign.import_weights)
 save_predictions = _call(predict.save_predictions)

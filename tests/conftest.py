@@ -31,12 +31,14 @@ def pytest_configure(config):
     config.addinivalue_line('markers', 'gpu: needs a GPU, and has it as the default device')
 
 
+# Not in `pytest_configure`: xdist's workers must still see the GPU when they start.
 @pytest.fixture(scope='session', autouse=True)
 def on_the_cpu():
     """Tests run on the CPU, as do the processes that they start, unless they ask for 'cuda'."""
     mmengine_device.DEVICE = 'cpu'
     if HAS_GPU:
-        torch.cuda.init()  # Once it is open, hiding it affects only other processes.
+        torch.cuda.init()
+        torch.cuda.device_count()  # Once it is open and counted, hiding it affects only others.
         os.environ['CUDA_VISIBLE_DEVICES'] = ''
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from retina_plugin.modelfile.foreign import import_weights
+from retina_plugin.api import import_weights
 from retina_plugin.modelfile.foreign.public import URLS
 
 

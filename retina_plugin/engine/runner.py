@@ -31,6 +31,7 @@ from retina_plugin.errors import UserError
 from retina_plugin.files import Outputs
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.file import require_known_version, trained_image_size
+from retina_plugin.modelfile.foreign import open_weights
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 
 
@@ -165,7 +166,7 @@ class RetinaRunner(Runner):
             self.logger.info(f'No checkpoint to resume in {self.work_dir}: starting a new run.')
         self._resume = False
         if self._load_from:
-            self._opened = load_checkpoint(self._load_from)
+            self._opened = open_weights(self._load_from)
 
     def _find_resumable(self) -> tuple[str, dict[str, Any]] | None:
         if self._load_from and self._resume != 'auto':
@@ -258,20 +259,16 @@ class RetinaRunner(Runner):
 
     def _load_weights(self, checkpoint: dict[str, Any], source: str) -> None:
         require_known_version(checkpoint, source)
-        training = self.plan is not None
         loops = (self._train_loop, self._test_loop, self._val_loop)
         loader = next(loop.dataloader for loop in loops if hasattr(loop, 'run'))
         model, classes = bare_model(self), data_checks.classes_of(loader.dataset)
         transfer = fit_weights(
             model, weights_in(checkpoint, source), classes_in(checkpoint), classes
         )
-        if not training:
+        if self.plan is None:  # Scoring.
             transfer.require_whole(source)
-        elif not transfer.state:
-            raise UserError(
-                f'No tensor in {source} fits this model. For ImageNet weights, use '
-                f'--cfg-options model.backbone.init_cfg.checkpoint={source}'
-            )
+        else:
+            transfer.require_useful(source)
         self._resume = False
         state = {**model.state_dict(), **transfer.state}
         self.call_hook('after_load_checkpoint', checkpoint={**checkpoint, 'state_dict': state})

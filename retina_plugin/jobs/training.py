@@ -15,6 +15,7 @@ from retina_plugin.engine import data_checks
 from retina_plugin.engine.hooks.best_model import BestModelHook, headline, metric_named
 from retina_plugin.engine.parts import hooks_of
 from retina_plugin.engine.running import running
+from retina_plugin.modelfile.finetune import recipe_for
 
 _NEXT_TO_NOTHING = 0.05  # AP50.
 _FEW_STEPS, _FEW_IMAGES = 500, 50
@@ -45,7 +46,8 @@ class Trained:
 
 def fit(options: Options) -> Trained:
     """Do what `retina_plugin.train` describes."""
-    cfg = build_config(options)
+    base = recipe_for(options.load_from) if options.load_from and not options.config else None
+    cfg = build_config(options, base)
     data_checks.require_data(cfg, ('train', 'val'))
     folder = Path(cfg.work_dir)
     with running(cfg) as runner:
