@@ -13,13 +13,10 @@ built on `torch.export`, as tried with torch 2.14 and onnxscript 0.7:
 import inspect
 import io
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from retina_plugin.errors import UserError
 from retina_plugin.predict.onnx_network import INPUT, Shape
@@ -46,44 +43,17 @@ def trace(module: nn.Module, outputs: Sequence[str], shape: Shape | None = None)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter('ignore')  # The check afterwards shows whether the trace holds.
         try:
-            with _PlainResampling():
-                torch.onnx.export(
-                    module,
-                    (torch.zeros(1, 3, *(shape or _ANY_SHAPE)),),
-                    file,  # type: ignore[arg-type]
-                    dynamo=False,
-                    opset_version=OPSET,
-                    input_names=[INPUT],
-                    output_names=list(outputs),
-                    dynamic_axes=None if shape else {INPUT: {0: 'batch', 2: 'height', 3: 'width'}},
-                )
+            torch.onnx.export(
+                module,
+                (torch.zeros(1, 3, *(shape or _ANY_SHAPE)),),
+                file,  # type: ignore[arg-type]
+                dynamo=False,
+                opset_version=OPSET,
+                input_names=[INPUT],
+                output_names=list(outputs),
+                dynamic_axes=None if shape else {INPUT: {0: 'batch', 2: 'height', 3: 'width'}},
+            )
         except RuntimeError as error:
             reason = str(error).splitlines()[0]
             raise UserError(f'PyTorch could not export this network: {reason}') from error
     return file.getvalue()
-
-
-class _PlainResampling(TorchFunctionMode):
-    """Turns antialiased bicubic resizing, which opset 17 lacks, into two matrix products.
-
-    A vision transformer resizes its position embedding that way, to fit each image.
-    """
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        smooth = func is F.interpolate and kwargs['antialias'] and kwargs['mode'] == 'bicubic'
-        if smooth and kwargs['size'] is not None:
-            rows, columns = map(_bicubic_weights, args[0].shape[2:], kwargs['size'])
-            return rows @ args[0] @ columns.T
-        return func(*args, **kwargs)
-
-
-def _bicubic_weights(old: Any, new: Any) -> Tensor:
-    """(new, old) weights of Keys' kernel with a = -0.5, widened when shrinking."""
-    sources, targets = (torch.arange(count).float() + 0.5 for count in (old, new))
-    step = torch.ones(()) * old / new
-    x = ((targets[:, None] * step - sources) / step.clamp(min=1)).abs().clamp(max=2)
-    weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
-    return weights / weights.sum(dim=1, keepdim=True)

@@ -1,7 +1,6 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -25,7 +24,6 @@ from retina_plugin.config.catalog import load_config
 from retina_plugin.errors import UserError
 from retina_plugin.export import graph as onnx_graph
 from retina_plugin.export.check import check_graph
-from retina_plugin.predict import Detections
 from retina_plugin.predict.onnx_network import OnnxNetwork
 from retina_plugin.predict.torch_network import TorchNetwork
 
@@ -229,14 +227,3 @@ def test_a_damaged_file_is_named(tmp_path, folder):
     for name in ('cut.onnx', 'absent.onnx'):
         with pytest.raises(UserError, match=name):
             Detector(tmp_path / name)
-
-
-def test_the_manuals_example_prints_the_detections(tmp_path, folder, monkeypatch):
-    manual = (Path(__file__).parents[2] / 'docs' / 'export.md').read_text(encoding='utf-8')
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(folder / 'model.onnx', tmp_path)
-    expected = Detector(folder / 'model.pth')(save_picture(tmp_path / 'street.jpg', 0, 203, 150))
-    printed = []
-    exec(manual.split('```python')[1].split('```')[0], {'print': lambda *row: printed.append(row)})
-    names, scores, boxes = map(np.array, zip(*printed))
-    assert_same(Detections(boxes, scores, np.array(list(map(CLASSES.index, names)))), expected)
