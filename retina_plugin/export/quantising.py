@@ -27,6 +27,7 @@ def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
     onnx, tools = require('onnx'), require('onnxruntime.quantization')
     proto = onnx.load_from_string(file)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    _inline_copies(proto.graph)
     # The exporter has folded the batch norms already. Unmarked, the graph would draw a warning.
     tools.quant_utils.add_pre_process_metadata(proto)
     feeds = ({INPUT: as_batch([image])} for image in images)
@@ -48,6 +49,19 @@ def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
         proto = onnx.load(path)
     onnx.helper.set_model_props(proto, metadata)
     return proto.SerializeToString()
+
+
+def _inline_copies(graph: Any) -> None:
+    """The exporter stores equal weights once, and the quantiser would skip the layers that copy."""
+    weights = {each.name for each in graph.initializer}
+    copies = [
+        each for each in graph.node if each.op_type == 'Identity' and each.input[0] in weights
+    ]
+    source = {each.output[0]: each.input[0] for each in copies}
+    for node in copies:
+        graph.node.remove(node)
+    for node in graph.node:
+        node.input[:] = [source.get(name, name) for name in node.input]
 
 
 def _integer_nodes(graph: Any) -> list[str]:
