@@ -1,6 +1,7 @@
-"""Memory of `retina predict`, over many images and on one huge image. Linux only.
+"""Memory of `retina predict`, over many images, a long video and one huge image. Linux only.
 
 python benchmarks/predict_memory.py many --images 10000
+python benchmarks/predict_memory.py video --frames 10000
 python benchmarks/predict_memory.py huge --side 20000
 
 The model is tiny and untrained, so that what is measured is everything around it.
@@ -18,6 +19,7 @@ import numpy as np
 import psutil
 from mmengine import DefaultScope
 from mmengine.registry import MODELS
+from PIL import Image
 
 from retina_plugin.cli.main import main as retina
 from retina_plugin.config.catalog import load_config
@@ -25,6 +27,7 @@ from retina_plugin.config.flags import apply_image_size
 from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
 from retina_plugin.predict import Detector
 from retina_plugin.predict.torch_network import TorchNetwork
+from retina_plugin.predict.video import Frame, video_writer
 
 MIB = 1 << 20
 TINY = {
@@ -71,12 +74,24 @@ def many(folder, count):
     save_image(folder / 'one.jpg', 128)
     for number in range(count):
         os.link(folder / 'one.jpg', folder / 'images' / f'{number}.jpg')
-    seen = watched_predict(folder, '--csv', '--coco')
+    report(watched_predict(folder, '--csv', '--coco'), count, 'images')
+
+
+def video(folder, count):
+    rng = np.random.default_rng(0)
+    with video_writer(folder / 'images' / 'a.mp4', (128, 96)) as write:
+        for number in range(count):
+            patches = Image.fromarray(rng.integers(0, 255, (6, 8, 3), dtype=np.uint8))
+            write(patches, Frame(number, number / 25, 1 / 25))
+    report(watched_predict(folder, '--csv', '--counts'), count, 'frames')
+
+
+def report(seen, count, what):
     for share in (0.01, 0.1, 0.5, 1):
         memory = seen[int(share * (len(seen) - 1))]
         # The system may drop libraries' pages at any time, which would hide growth in the total.
         total, own = memory.rss / MIB, (memory.rss - memory.shared) / MIB
-        print(f'after {share * count:,.0f} images: {total:.0f} MiB, {own:.0f} without libraries')
+        print(f'after {share * count:,.0f} {what}: {total:.0f} MiB, {own:.0f} without libraries')
 
 
 def huge(folder, side):
@@ -93,8 +108,9 @@ def huge(folder, side):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('case', choices=('many', 'huge'))
+    parser.add_argument('case', choices=('many', 'video', 'huge'))
     parser.add_argument('--images', type=int, default=10_000)
+    parser.add_argument('--frames', type=int, default=10_000)
     parser.add_argument('--side', type=int, default=20_000)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -103,6 +119,8 @@ def main():
         save_tiny_model(folder / 'model.pth')
         if args.case == 'many':
             many(folder, args.images)
+        elif args.case == 'video':
+            video(folder, args.frames)
         else:
             huge(folder, args.side)
 

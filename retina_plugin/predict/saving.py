@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from retina_plugin.data.demo import DEMOS, demo_folder
-from retina_plugin.errors import UserError
+from retina_plugin.errors import UserError, as_user_errors
 from retina_plugin.files import StrPath, recorded
 from retina_plugin.predict.batch_job import COMMAND, DRAWN, Summary, predict_files
 from retina_plugin.predict.detector import Detector
@@ -22,6 +22,7 @@ def _warn(text: str) -> None:
     tqdm.write(f'warning: {text}', file=sys.stderr)  # Keeps the progress bar whole.
 
 
+@as_user_errors()
 def save_predictions(
     checkpoint: StrPath,
     inputs: StrPath | Iterable[StrPath],
