@@ -9,6 +9,7 @@ and `PackDetInputs` is taught to take it out. It is wrapped, not replaced in the
 """
 
 import functools
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,12 +19,18 @@ SCORED = 'labels_carry_scores'  # The key that marks a sample from data with sco
 
 # The top half counts float32 steps down from 1, so a plain label means a score of 1.
 _ONE = int(np.float32(1).view(np.int32))
+_T = TypeVar('_T', np.ndarray, torch.Tensor)
 _stock_transform = PackDetInputs.transform
 
 
 def label_with_score(label: int, score: float) -> int:
     """One integer that holds a label and, exactly, a float32 score from 0 to 1."""
     return (_ONE - int(np.float32(abs(score)).view(np.int32))) << 32 | label
+
+
+def plain_labels(labels: _T) -> _T:
+    """Without their scores, for a transform that needs to tell classes apart."""
+    return labels & 0xFFFFFFFF
 
 
 @functools.wraps(_stock_transform)
@@ -37,7 +44,7 @@ def _transform(self: PackDetInputs, results: dict) -> dict:
         for instances in (sample.gt_instances, sample.ignored_instances):
             if 'labels' in instances:
                 instances.scores = (_ONE - (instances.labels >> 32)).int().view(torch.float32)
-                instances.labels = instances.labels & 0xFFFFFFFF
+                instances.labels = plain_labels(instances.labels)
     return packed
 
 

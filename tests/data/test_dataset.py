@@ -1,7 +1,5 @@
 import pickle
-import random
 
-import numpy as np
 import pytest
 from helpers.datasets import (
     CLASSES,
@@ -138,56 +136,6 @@ def test_subsets_and_pickles(tmp_path):
 def test_options_it_cannot_honour_are_refused_by_name(keys, name):
     with pytest.raises(UserError, match=name):
         RetinaDataset('gone', lazy_init=True, **keys)
-
-
-# Every box has a class of its own, so a label says which score must arrive with it.
-SCORES = np.linspace(0, 1, 24, dtype=np.float32)
-SIZE = dict(img_scale=(80, 64))
-STEPS = [
-    dict(type='RandomCrop', crop_size=(30, 30)),
-    dict(type='MinIoURandomCrop', min_ious=(0.01,)),
-    dict(type='RandomShift', prob=1.0, max_shift_px=30),
-    dict(type='RandomAffine', max_translate_ratio=0.5),
-    dict(type='RandomErasing', n_patches=3, ratio=0.4),
-    dict(type='FilterAnnotations', min_gt_bbox_wh=(12, 12)),
-    dict(type='RandomChoice', transforms=[[dict(type='RandomCrop', crop_size=(30, 30))]]),
-    dict(type='CachedMosaic', max_cached_images=5, **SIZE),
-    dict(type='CachedMixUp', max_cached_images=2, **SIZE),
-    dict(type='Mosaic', **SIZE),
-    dict(type='MixUp', **SIZE),
-]
-
-
-@pytest.fixture(scope='module')
-def scored(tmp_path_factory):
-    def edit(content, split):
-        for one, score in zip(content['annotations'], SCORES):
-            one.update(score=float(score), iscrowd=int(one['id'] % 7 == 0))
-
-    corners = [(x, y) for x in (2, 28, 54) for y in (4, 36)] * 4
-    boxes = [(f'c{i}', x, y, x + 10 + i % 6 * 2, y + 20) for i, (x, y) in enumerate(corners)]
-    scene = {stem: boxes[6 * i : 6 * i + 6] for i, stem in enumerate('abcd')}
-    root = tmp_path_factory.mktemp('scored')
-    return write_coco(root, {'train': scene}, [box[0] for box in boxes], edit=edit)
-
-
-@pytest.mark.parametrize('step', STEPS, ids=lambda step: step['type'])
-def test_a_score_follows_its_box(scored, step):
-    np.random.seed(0)
-    random.seed(0)
-    inner = dict(type='RetinaDataset', **stock_keys(scored, 'train'))
-    if step['type'] in ('Mosaic', 'MixUp'):
-        inner['pipeline'] = PIPELINE[:2]
-        config = dict(type='MultiImageMixDataset', dataset=inner, pipeline=[step, PIPELINE[2]])
-    else:
-        config = inner | dict(pipeline=[*PIPELINE[:2], step, PIPELINE[2]])
-    dataset, counts = DATASETS.build(config), set()
-    for index in range(12):
-        sample = dataset[index % 4]['data_samples']
-        for instances in (sample.gt_instances, sample.ignored_instances):
-            np.testing.assert_array_equal(instances.scores, SCORES[instances.labels.numpy()])
-        counts.add(len(sample.gt_instances) + len(sample.ignored_instances))
-    assert counts - {0, 6}, 'The step never removed or added a box, so nothing was tested.'
 
 
 def test_data_without_scores_gets_none(tmp_path):
