@@ -1,82 +1,247 @@
-"""Bringing an image to the size that the model was tested at."""
+"""The resize rule: how a test pipeline brings an image to the size that the network is given."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import mmcv
 import numpy as np
 
+from retina_plugin.config.lookup import inner_datasets, type_name
+from retina_plugin.data.reading import LOADER
+from retina_plugin.data.samples import Size
+from retina_plugin.data.torchvision_resize import size_within
 from retina_plugin.errors import UserError
 
 MAX_SIDE = 16384
-_INTERPOLATIONS = ('nearest', 'bilinear', 'bicubic', 'area', 'lanczos')
-_LEAVE_PIXELS_ALONE = ('LoadImageFromFile', 'LoadAnnotations', 'PackDetInputs')
-# Options of a stock pipeline that change the pixels, each with the one value that is followed.
-_FIXED = {'color_type': 'color', 'to_float32': False, 'backend': 'cv2', 'scale_factor': None}
+_INTERPOLATIONS = ('nearest', 'bilinear', 'bicubic', 'area', 'lanczos', 'torchvision')
+_LEAVE_PIXELS_ALONE = ('LoadImageFromFile', LOADER, 'LoadAnnotations', 'PackDetInputs')
+RESIZES = ('Resize', 'FixScaleResize', 'FixShapeResize', 'ResizeShortestEdge', 'TorchvisionResize')
+_CHOICES = dict(
+    interpolation=_INTERPOLATIONS,
+    method=RESIZES,
+    backend=('cv2', 'pillow'),
+    pad_mode=('constant', 'edge', 'reflect', 'symmetric'),
+)
+_FORMAT_1 = ('scale', 'keep_ratio', 'interpolation')
 
 
 @dataclass(frozen=True)
 class ResizeRule:
-    """MMDetection's `Resize`.
+    """One of MMDetection's resizing steps, and then its `Pad`. Either may be absent.
 
     Attributes:
         scale: With `keep_ratio`, the limits on the longer and the shorter side, in either order.
             Without it, the width and the height.
+        factor: What the width and the height are multiplied by, where there is no `scale`.
+        method: The stock transform, as each rounds in its own way. For FixShapeResize, `scale`
+            is always the width and the height. For ResizeShortestEdge it is the shorter side and
+            the limit on the longer.
+        pad_size, pad_square, pad_divisor: What the image is padded to, on the right and below.
+        pad_value: A grey level, or red, green and blue.
+        within: A width and height that a larger result is shrunk to fit, for a fixed-shape file.
     """
 
-    scale: tuple[int, int]
-    keep_ratio: bool
+    scale: Size | None = None
+    keep_ratio: bool = True
     interpolation: str = 'bilinear'
+    factor: tuple[float, float] | None = None
+    method: str = 'Resize'
+    backend: str = 'cv2'
+    pad_size: Size | None = None
+    pad_square: bool = False
+    pad_divisor: int = 1
+    pad_value: float | tuple[float, ...] = 0
+    pad_mode: str = 'constant'
+    within: Size | None = None
 
     def __post_init__(self) -> None:
-        sides_fit = all(isinstance(side, int) and 0 < side <= MAX_SIDE for side in self.scale)
-        if len(self.scale) != 2 or not sides_fit:
-            raise UserError(
-                f'Resize needs a scale of two sides up to {MAX_SIDE}, not {self.scale}.'
-            )
-        if self.interpolation not in _INTERPOLATIONS:
-            raise UserError(f'Resize has no interpolation {self.interpolation!r}.')
+        for size in (self.scale, self.pad_size, self.within, (self.pad_divisor,) * 2):
+            if size is not None and not _is_pair(size, int, MAX_SIDE):
+                raise UserError(f'Resize needs a scale of two sides up to {MAX_SIDE}, not {size}.')
+        if self.factor is not None and not _is_pair(self.factor, int | float, 64):
+            raise UserError(f'Resize needs a scale_factor of up to 64, not {self.factor}.')
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise UserError(f'Resize has no {name} {getattr(self, name)!r}.')
 
-    def size(self, width: int, height: int) -> tuple[int, int]:
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> 'ResizeRule':
+        """Undo `as_dict`, also after a trip through JSON."""
+        return cls(**{key: _frozen(value) for key, value in values.items()})
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields of format 1, and any other that is set."""
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        return {
+            each.name: value
+            for each, value in values
+            if each.name in _FORMAT_1 or value != each.default
+        }
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether format 1 can say it."""
+        return self.scale is not None and tuple(self.as_dict()) == _FORMAT_1
+
+    @property
+    def longer_side(self) -> int | None:
+        """The limit on the longer side, or None if that follows the image's own size."""
+        return max(self.scale) if self.scale and max(self.scale) < MAX_SIDE else None
+
+    def size(self, width: int, height: int) -> Size:
+        """The width and height that an image is resized to, before any padding."""
+        size = _scaled(self._stock_size(width, height), 1)
+        if self.within is None:
+            return size
+        return _scaled(size, min(1, self.within[0] / size[0], self.within[1] / size[1]))
+
+    def input_size(self, width: int, height: int) -> Size:
         """The width and height that the network is given."""
+        size = np.array(self.size(width, height))
+        size = np.maximum(size, size.max() if self.pad_square else self.pad_size or 0)
+        size = -(-size // self.pad_divisor) * self.pad_divisor
+        width, height = np.minimum(size, self.within or size).tolist()
+        return width, height
+
+    def factors(self, width: int, height: int) -> tuple[float, float]:
+        """What x and y in an image of this size are multiplied by."""
+        if self.method == 'FixShapeResize' and self.keep_ratio and self.scale and not self.within:
+            factor = min(self.scale[0] / width, self.scale[1] / height)  # Unrounded, as in stock.
+            return factor, factor
+        size = self.size(width, height)
+        return size[0] / width, size[1] / height
+
+    def describe(self) -> str:
+        """The size in words, such as 'up to 384 x 288'."""
+        if self.scale and self.method == 'ResizeShortestEdge':
+            return f'{self.scale[0]} on the shorter side'
+        if self.scale:
+            return f'{"up to " * self.keep_ratio}{self.scale[0]} x {self.scale[1]}'
+        if self.factor:
+            return f"{max(self.factor):g} times each image's size"
+        return "each image's own size"
+
+    def _stock_size(self, width: int, height: int) -> Size:
+        own, scale = (width, height), self.scale
+        if scale is None:
+            if self.factor is None:
+                return own
+            scale = _scaled(own, *self.factor)
+        elif self.method == 'ResizeShortestEdge':
+            factor = scale[0] / min(own)
+            scale = _scaled(own, factor * min(1, scale[1] / (factor * max(own))))
+        elif self.method == 'FixShapeResize' and self.keep_ratio:
+            scale = _scaled(own, min(scale[0] / width, scale[1] / height))
         if not self.keep_ratio:
-            return self.scale
-        width, height = mmcv.rescale_size((width, height), self.scale)
-        return max(width, 1), max(height, 1)
+            return scale
+        rounds_down = self.method == 'FixScaleResize' or self.interpolation == 'torchvision'
+        return size_within(width, height, scale) if rounds_down else mmcv.rescale_size(own, scale)
+
+
+def _is_pair(values: Any, kind: Any, limit: int) -> bool:
+    return len(values) == 2 and all(isinstance(one, kind) and 0 < one <= limit for one in values)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _scaled(size: Size, x: float, y: float | None = None) -> Size:
+    return max(math.floor(size[0] * x + 0.5), 1), max(math.floor(size[1] * (y or x) + 0.5), 1)
 
 
 def resize(image: np.ndarray, rule: ResizeRule | None) -> np.ndarray:
-    """Resize an (H, W, 3) image. With no rule it keeps its size."""
+    """Resize and pad an (H, W, 3) RGB image. With no rule it keeps its size."""
     if rule is None:
         return image
-    size = rule.size(image.shape[1], image.shape[0])
-    return mmcv.imresize(image, size, interpolation=rule.interpolation, backend='cv2')
+    own, interpolation = (image.shape[1], image.shape[0]), rule.interpolation
+    if interpolation == 'torchvision':  # It does not round the pixels.
+        image, interpolation = image.astype(np.float32), 'bilinear'
+    size, padded = rule.size(*own), rule.input_size(*own)
+    image = mmcv.imresize(image, size, interpolation=interpolation, backend=rule.backend)
+    if padded == size:
+        return image
+    value = tuple(np.broadcast_to(rule.pad_value, 3).tolist())
+    return mmcv.impad(image, shape=padded[::-1], pad_val=value, padding_mode=rule.pad_mode)
+
+
+def pipeline_for_testing(cfg: Any) -> list[Any]:
+    """The steps that a config's test images go through, or else its validation images."""
+    loader = cfg.get('test_dataloader') or cfg.get('val_dataloader')
+    steps = inner_datasets(loader['dataset'])[0].get('pipeline') if loader else None
+    return steps or cfg.get('test_pipeline') or []
+
+
+def rule_of_config(cfg: Any) -> ResizeRule | None:
+    """The sizes of a config's test images. Steps that can't be followed are passed over."""
+    steps = pipeline_for_testing(cfg)
+    return rule_of_pipeline([step for step in steps if type_name(step) in (*RESIZES, 'Pad')])
 
 
 def rule_of_pipeline(pipeline: Sequence[Mapping[str, Any]]) -> ResizeRule | None:
-    """Read the rule from a test pipeline, without building any step of it.
+    """Read the rule from a test pipeline, without building any step of it. None keeps the size.
 
     Raises:
-        UserError: The pipeline does more to an image than resize it once.
+        UserError: The pipeline does more to an image than resize it once and then pad it.
     """
-    rule = None
+    rule, padded = None, False
     for step in pipeline:
-        kind = str(step['type']).rpartition('.')[2]
-        if kind == 'LoadAnnotations':
-            continue
-        changed = [key for key, value in _FIXED.items() if step.get(key, value) != value]
-        if changed or not (kind in _LEAVE_PIXELS_ALONE or (kind == 'Resize' and rule is None)):
-            what = f'{kind} with {changed[0]}={step[changed[0]]!r}' if changed else kind
-            raise UserError(
-                f'The test pipeline has {what}, but predict and export follow only one Resize to a '
-                "scale. Take it out of the config, or use MMDetection's DetInferencer."
-            )
-        if kind == 'Resize':
-            scale = step['scale']
-            rule = ResizeRule(
-                scale=(scale, scale) if isinstance(scale, int) else tuple(scale),
-                keep_ratio=bool(step.get('keep_ratio', False)),
-                interpolation=step.get('interpolation', 'bilinear'),
-            )
+        kind = type_name(step)
+        if step.get('color_type', 'color') != 'color':
+            raise _not_followed(f'{kind} with color_type={step["color_type"]!r}')
+        if kind in RESIZES and rule is None:
+            rule = _resizing(kind, step)
+            padded = rule.pad_size is not None
+        elif kind == 'Pad' and not padded:
+            rule, padded = _padding(rule or ResizeRule(), step), True
+        elif kind not in _LEAVE_PIXELS_ALONE:
+            raise _not_followed(kind)
     return rule
+
+
+def _not_followed(what: str) -> UserError:
+    return UserError(
+        f'The test pipeline has {what}, but predict and export follow only one resizing step and '
+        "then one Pad. Take it out of the config, or use MMDetection's DetInferencer."
+    )
+
+
+def _resizing(kind: str, step: Mapping[str, Any]) -> ResizeRule:
+    scale, factor = step.get('scale'), step.get('scale_factor')
+    if kind == 'TorchvisionResize':
+        return ResizeRule(_pair(scale), True, 'torchvision')
+    if kind == 'FixShapeResize':
+        scale = step['width'], step['height']
+    elif kind == 'ResizeShortestEdge':
+        scale = min(_pair(scale)), step.get('max_size') or MAX_SIDE
+    rule = ResizeRule(
+        scale=_pair(scale),
+        keep_ratio=bool(step.get('keep_ratio', False)),
+        interpolation=step.get('interpolation', 'bilinear'),
+        factor=None if scale else _pair(factor),
+        method=kind,
+        backend=step.get('backend', 'cv2'),
+    )
+    if kind == 'FixShapeResize' and rule.keep_ratio:
+        return _padding(rule, dict(size=scale, pad_val=step.get('pad_val', 0)))
+    return rule
+
+
+def _padding(rule: ResizeRule, step: Mapping[str, Any]) -> ResizeRule:
+    value = step.get('pad_val', 0)
+    value = value.get('img', 0) if isinstance(value, Mapping) else value
+    return replace(
+        rule,
+        pad_size=_pair(step.get('size')),
+        pad_square=bool(step.get('pad_to_square')),
+        pad_divisor=step.get('size_divisor') or 1,
+        # The pipeline's images are BGR.
+        pad_value=tuple(value)[::-1] if isinstance(value, list | tuple) else value,
+        pad_mode=step.get('padding_mode', 'constant'),
+    )
+
+
+def _pair(value: Any) -> Any:
+    return (value, value) if isinstance(value, int | float) else _frozen(value)

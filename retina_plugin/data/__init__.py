@@ -1,6 +1,6 @@
 """Reading data sets: one reader per format, one record type, checks, and one dataset."""
 
-from retina_plugin.data import images
+from retina_plugin.data import images, tiled
 from retina_plugin.data.checks import preflight
 from retina_plugin.data.dataset import RetinaDataset
 from retina_plugin.data.findings import Finding, Severity
@@ -16,4 +16,5 @@ __all__ = [
     'images',
     'load_data',
     'preflight',
+    'tiled',
 ]

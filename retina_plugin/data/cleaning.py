@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from retina_plugin.data.findings import Findings
-from retina_plugin.data.images import DamagedImage, is_nearly_black, read_header
+from retina_plugin.data.images import DamagedImage, read_header
 from retina_plugin.data.progress import progress
 from retina_plugin.data.records import Kind, Split
 from retina_plugin.errors import UserError
@@ -127,7 +127,7 @@ def _look_at_all(split: Split, rows: np.ndarray, name: str) -> Iterator[tuple[in
 def _look_at(path: str, declared: tuple[int, int]) -> _Look:
     try:
         header = read_header(path)
-        notes = [('dark_image', path)] if header.sixteen_bit and is_nearly_black(path) else []
+        notes = [('deep_image', path)] if header.deep else []
     except DamagedImage as error:
         return (0, 0), [('damaged_image', str(error))]
     except UserError:

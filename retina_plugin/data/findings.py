@@ -45,7 +45,7 @@ KINDS: dict[str, tuple[Severity, str]] = {
     'size_mismatch': (_W, "Declared sizes differ from the file's; boxes are read in its pixels"),
     'exif_applied': (_N, 'Images are turned as their EXIF tag says'),
     'exif_ignored': (_N, 'EXIF rotation is ignored where the declared size fits the stored pixels'),
-    'dark_image': (_W, '16-bit images use little of their range and load nearly black: rescale'),
+    'deep_image': (_N, 'Images are 16-bit or float; training works out one scaling for them'),
     'background_image': (_N, 'Images with no objects are kept as background'),
     'repeated_image': (_W, 'Images are listed more than once'),
     'shared_image': (_W, 'Images are in two splits, which flatters the score'),

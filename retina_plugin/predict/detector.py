@@ -1,10 +1,11 @@
 """A trained model as a function from images to detections."""
 
+import functools
 import itertools
 import os
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, overload
@@ -12,18 +13,20 @@ from typing import Literal, overload
 import numpy as np
 from tqdm import tqdm
 
-from retina_plugin.config.resizing import resize
+from retina_plugin.data.raster import Raster
+from retina_plugin.data.reading import MIN_TILE as MIN_TILE
+from retina_plugin.data.windows import usual_overlap
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation.curves import DEFAULT_THRESHOLD
 from retina_plugin.predict.detections import Detections
 from retina_plugin.predict.onnx_network import OnnxNetwork
-from retina_plugin.predict.pixels import ImageLike, as_rgb
+from retina_plugin.predict.pixels import ImageLike, open_image
 from retina_plugin.predict.settings import Decoding, Settings
 from retina_plugin.predict.suppression import SAME_OBJECT, one_class_each, suppress
 from retina_plugin.predict.tiles import merge_tiles, tile_windows
 from retina_plugin.predict.torch_network import PathLike, TorchNetwork
+from retina_plugin.predict.view import View
 
-MIN_TILE = 32
 UNSURE = 0.5  # A box is unsure from this share of its class's threshold up to the threshold.
 Threshold = float | Literal['all'] | None
 
@@ -48,14 +51,17 @@ class Detector:
             for the best. threshold='all' implies it.
         class_agnostic: Let a box suppress those of other classes as it does those of its own.
         soft_nms: Lower the scores of overlapping boxes in place of dropping them.
-        tile: Look at the image in squares of this many pixels, each treated as an image.
+        tile: Look at the image in squares of this many pixels, each treated as an image. By
+            default, as the model was trained.
         overlap: The fewest pixels that neighbouring tiles share. By default, a quarter of `tile`.
+        bands: The bands that are red, green and blue, counted from 1. By default, the model's.
         batch_size: How many images or tiles go through the network at once. It changes no result.
 
     Attributes:
         thresholds: The lowest score that is kept, by class.
         sure: The lowest score that counts as an object, by class. It differs only under 'all'.
-        open: Gives an image's RGB pixels as the model is to see them.
+        reading: The tile, bands and scaling in use.
+        open: Gives an image as the model is to see it: a `Raster`, whose slices are RGB arrays.
 
     Raises:
         UserError: The model can't be opened, or can't follow an option.
@@ -76,14 +82,17 @@ class Detector:
         soft_nms: bool = False,
         tile: int | None = None,
         overlap: int | None = None,
+        bands: Sequence[int] | str | None = None,
         batch_size: int = 4,
     ) -> None:
         if batch_size < 1:
             raise UserError(f'The batch size must be at least 1, not {batch_size}.')
-        self.batch_size, self.tile, self.overlap = batch_size, tile, _overlap(tile, overlap)
         self._network = _open(checkpoint, config, device)
         self._settings = settings = self._network.settings
-        self.classes, self.open = settings.classes, as_rgb
+        self.classes, self.batch_size = settings.classes, batch_size
+        self.reading = settings.reading.changed(tile=tile, bands=bands)
+        self.tile, self.overlap = self.reading.tile, _overlap(self.reading.tile, overlap)
+        self.open = functools.partial(open_image, reading=self.reading)
         self.thresholds = _thresholds(settings, threshold, class_thresholds or {})
         self._keep = np.array([self.thresholds[name] for name in self.classes])
         everything = threshold == 'all'
@@ -141,7 +150,7 @@ class Detector:
         """
         paths: deque[str | None] = deque()
 
-        def opened(image: ImageLike) -> np.ndarray:
+        def opened(image: ImageLike) -> Raster:
             is_path = isinstance(image, str | os.PathLike)
             paths.append(os.path.abspath(os.path.expanduser(image)) if is_path else None)  # type: ignore[arg-type]
             return self.open(image)
@@ -153,40 +162,45 @@ class Detector:
             results = map(self._tiled, pixels, itertools.repeat(tile_bar))
         return (self._result(found, paths.popleft()) for found in results)
 
-    def _tiled(self, image: np.ndarray, bar: bool) -> Detections:
+    def network_inputs(self, image: ImageLike) -> Iterator[np.ndarray]:
+        """The (H, W, 3) RGB arrays that the network is given for an image: one, or one a tile."""
+        raster = self.open(image)
+        parts = map(raster.within, self._windows(raster)) if self.tile else [raster]
+        return (self._view(part).pixels for part in parts)
+
+    def _windows(self, image: Raster) -> np.ndarray:
         assert self.tile is not None
-        windows = tile_windows(image.shape[1], image.shape[0], self.tile, self.overlap)
+        return tile_windows(*image.size, self.tile, self.overlap)
+
+    def _tiled(self, image: Raster, bar: bool) -> Detections:
+        windows = self._windows(image)
         counted = tqdm(
             windows, 'Tiles', unit='', delay=2, leave=False, disable=None if bar else True
         )
-        tiles = list(self._batched(image[y1:y2, x1:x2] for x1, y1, x2, y2 in counted))
+        tiles = list(self._batched(map(image.within, counted)))
         found, unsure = (
-            merge_tiles(each, windows, self._decoding.class_agnostic)
+            merge_tiles(each, windows, self._decoding.class_agnostic, self._same_object)
             for each in (tiles, [tile.unsure for tile in tiles if tile.unsure is not None])
         )
         return replace(found, unsure=unsure)
 
-    def _batched(self, images: Iterable[np.ndarray]) -> Iterator[Detections]:
-        resized = map(self._resized, images)
-        while batch := list(itertools.islice(resized, self.batch_size)):
+    def _batched(self, images: Iterable[Raster]) -> Iterator[Detections]:
+        views = map(self._view, images)
+        while batch := list(itertools.islice(views, self.batch_size)):
             # Padding an image to its neighbour's size would change the scores near its edges.
             by_size = defaultdict(list)
-            for place, (image, _) in enumerate(batch):
-                by_size[image.shape].append(place)
+            for place, view in enumerate(batch):
+                if not view.is_blank:
+                    by_size[view.pixels.shape].append(place)
             found: dict[int, Detections] = {}
             for places in by_size.values():
-                found.update(
-                    zip(places, self._network([batch[i][0] for i in places], self._decoding))
-                )
-            for place, (_, scale) in enumerate(batch):
-                yield self._finished(replace(found[place], boxes=found[place].boxes * scale))
+                pixels = [batch[place].pixels for place in places]
+                found.update(zip(places, self._network(pixels, self._decoding)))
+            for place, view in enumerate(batch):
+                yield self._finished(view.in_image(found.get(place)))
 
-    def _resized(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What the network sees, and what its xyxy boxes are to be multiplied by."""
-        # A copy either way: a camera may reuse its buffer before the batch is full.
-        small = resize(image, self._settings.resize) if self._settings.resize else image.copy()
-        scale = np.divide(image.shape[1::-1], small.shape[1::-1])
-        return small, np.tile(scale, 2).astype(np.float32)
+    def _view(self, image: Raster) -> View:
+        return View(image, self._settings.resize)
 
     def _finished(self, candidates: Detections) -> Detections:
         """What is kept. Until `_result`, its `unsure` holds the sure boxes too."""
@@ -229,14 +243,12 @@ def _overlap(tile: int | None, overlap: int | None) -> int:
         if overlap is not None:
             raise UserError('An overlap needs a tile size too.')
         return 0
-    if tile < MIN_TILE:
-        raise UserError(f'A tile must be at least {MIN_TILE} pixels, not {tile}.')
     if overlap is not None and not tile / 10 <= overlap <= tile * 3 / 4:
         raise UserError(
             f'The overlap must be from a tenth to three quarters of the tile, in pixels. {overlap} '
             f'is not, for a tile of {tile}.'
         )
-    return tile // 4 if overlap is None else overlap
+    return usual_overlap(tile) if overlap is None else overlap
 
 
 def _usual(settings: Settings, name: str) -> float:

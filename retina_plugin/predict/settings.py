@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from retina_plugin.config.resizing import ResizeRule
+from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError
 
-FORMAT = '1'  # Of the metadata in an ONNX file.
+# Of the metadata in an ONNX file. The second is written only where the first can't say it all.
+FORMAT, FORMAT_2 = '1', '2'
 MAX_DETECTIONS = 10_000
 _SOFT_METHODS = ('naive', 'linear', 'gaussian')
 
@@ -101,6 +103,7 @@ class Settings:
     Attributes:
         thresholds: The score chosen on validation data, for the classes that have one.
         has_nms: The network's output is detections, not candidates.
+        reading: The tile, bands and scaling that it was trained with.
     """
 
     classes: list[str]
@@ -108,11 +111,16 @@ class Settings:
     resize: ResizeRule | None
     decoding: Decoding
     has_nms: bool = False
+    reading: Reading = Reading()
 
     def to_metadata(self) -> dict[str, str]:
         """One JSON value a field."""
-        values = {key: json.dumps(value, ensure_ascii=False) for key, value in asdict(self).items()}
-        return {'retina_format': FORMAT, **values}
+        values = asdict(self) | dict(resize=self.resize and self.resize.as_dict())
+        plain = not self.reading and (self.resize is None or self.resize.is_plain)
+        if plain:
+            del values['reading']
+        texts = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+        return {'retina_format': FORMAT if plain else FORMAT_2, **texts}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str], source: str) -> 'Settings':
@@ -121,13 +129,15 @@ class Settings:
         Raises:
             UserError: The metadata is absent or damaged. The message names `source`.
         """
-        if metadata.get('retina_format') != FORMAT:
+        if metadata.get('retina_format') not in (FORMAT, FORMAT_2):
             raise UserError(
                 f'{source} was not written by this version of `retina export`, so its classes and '
                 'resize rule are unknown. Export the model.pth again.'
             )
         try:
-            classes, thresholds, rule, decoding, has_nms = (
+            if metadata['retina_format'] == FORMAT:
+                metadata = {**metadata, 'reading': '{}'}
+            classes, thresholds, rule, decoding, has_nms, reading = (
                 json.loads(metadata[each.name]) for each in fields(cls)
             )
             if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
@@ -135,9 +145,10 @@ class Settings:
             return cls(
                 classes=classes,
                 thresholds={name: float(value) for name, value in thresholds.items()},
-                resize=rule and ResizeRule(**rule | dict(scale=tuple(rule['scale']))),
+                resize=rule and ResizeRule.from_dict(rule),
                 decoding=Decoding(**decoding),
                 has_nms=bool(has_nms),
+                reading=Reading(**reading),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(

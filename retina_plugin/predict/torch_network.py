@@ -13,6 +13,7 @@ from mmengine.device import get_device
 
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.resizing import rule_of_pipeline
+from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import load_model, model_from_checkpoint
 from retina_plugin.predict.detections import Detections
@@ -47,6 +48,7 @@ class TorchNetwork:
             thresholds=dict(file.thresholds),
             resize=rule_of_pipeline(file.config['test_pipeline']),
             decoding=Decoding.from_test_cfg(self.model.bbox_head.test_cfg or {}),
+            reading=Reading.of_pipeline(file.config['test_pipeline']),
         )
         self.model.to(_usable(device or get_device()))
 

@@ -2,13 +2,14 @@ import struct
 import zlib
 
 import cv2
+import mmcv
 import numpy as np
 import pytest
 from helpers.datasets import PIPELINE, TRAIN, found, write, write_coco, write_csv, write_image
 from PIL import Image, ImageOps
 
 from retina_plugin.data import RetinaDataset, load_data
-from retina_plugin.data.images import read_header, read_image
+from retina_plugin.data.images import IMAGE_SUFFIXES, decode_file, read_header, read_image
 from retina_plugin.errors import UserError
 
 
@@ -79,12 +80,52 @@ def test_bytes_after_the_end_of_a_jpeg_are_harmless(tmp_path):
 
 @pytest.mark.parametrize('shape', [(64, 80), (64, 80, 3)])
 @pytest.mark.parametrize('suffix', ['.png', '.tif'])
-def test_twelve_bits_in_a_sixteen_bit_file_get_a_warning(tmp_path, shape, suffix):
+def test_twelve_bits_in_a_sixteen_bit_file_are_noted_and_not_black(tmp_path, shape, suffix):
     write_csv(tmp_path, {'train': TRAIN})
-    for stem, value in (('a', 4095), ('b', 60000)):
-        (tmp_path / f'images/{stem}.jpg').unlink()
-        cv2.imwrite(str(tmp_path / f'images/{stem}{suffix}'), np.full(shape, value, np.uint16))
-    assert found(load_data(tmp_path).findings, 'dark_image') == str(tmp_path / f'images/a{suffix}')
+    (tmp_path / 'images/a.jpg').unlink()
+    path, values = tmp_path / f'images/a{suffix}', np.zeros(shape, np.uint16)
+    values[:32], values[32:48] = 4000, 1000
+    cv2.imwrite(str(path), values)
+    assert found(load_data(tmp_path).findings, 'deep_image') == str(path)
+    with pytest.warns(UserWarning, match='stretched'):
+        assert read_image(path)[[0, 40, 60], 0].tolist() == [[255] * 3, [64] * 3, [0] * 3]
+
+
+@pytest.mark.parametrize('suffix', ['.png', '.tif'])
+def test_a_full_sixteen_bits_give_their_top_eight(tmp_path, suffix):
+    values = np.random.default_rng(0).integers(0, 1 << 16, (20, 30, 3), np.uint16)
+    cv2.imwrite(str(tmp_path / f'a{suffix}'), values)
+    np.testing.assert_array_equal(read_image(tmp_path / f'a{suffix}'), values[..., ::-1] >> 8)
+
+
+@pytest.mark.parametrize('suffix', ['.jpg', '.png'])
+@pytest.mark.parametrize('mode', ['RGB', 'L'])
+def test_ordinary_files_give_the_pixels_of_stock(tmp_path, suffix, mode):
+    path = write_image(tmp_path / f'a{suffix}')
+    Image.open(path).convert(mode).save(path)
+    np.testing.assert_array_equal(decode_file(path), mmcv.imread(path))
+
+
+@pytest.mark.parametrize(
+    'suffix', ['.avif', '.jp2', '.mpo', '.gif', '.tga', '.pcx', '.ppm', '.qoi']
+)
+def test_whatever_pillow_opens_is_checked_and_read(tmp_path, suffix):
+    path = tmp_path / f'a{suffix}'
+    Image.new('RGB', (40, 30), (204, 102, 51)).save(path)
+    assert suffix in IMAGE_SUFFIXES and read_header(str(path)).stored == (40, 30)
+    np.testing.assert_allclose(read_image(path), np.full((30, 40, 3), (204, 102, 51)), atol=3)
+
+
+@pytest.mark.parametrize('suffix', ['.png', '.tif', '.webp', '.tga'])
+def test_alpha_leaves_the_colours_alone(tmp_path, suffix):
+    Image.new('RGBA', (8, 8), (230, 60, 40, 60)).save(tmp_path / f'a{suffix}', lossless=True)
+    assert (read_image(tmp_path / f'a{suffix}') == (230, 60, 40)).all()
+
+
+def test_postscript_is_not_handed_to_another_program(tmp_path):
+    Image.new('RGB', (8, 8)).save(tmp_path / 'a.png', 'EPS')
+    with pytest.raises(UserError, match='not an image in a known format'):
+        read_image(tmp_path / 'a.png')
 
 
 def png_that_claims(path, side):

@@ -2,10 +2,8 @@
 
 import shutil
 
-import numpy as np
 import pytest
 from helpers.datasets import TRAIN, csv_text, voc_xml, write, write_image, write_images, write_yolo
-from PIL import Image
 
 from retina_plugin.data import load_data
 from retina_plugin.data.images import DamagedImage, read_header
@@ -74,9 +72,3 @@ def test_garbled_pixels_are_found(name, filler, tmp_path):
     path.write_bytes(content[:1500] + filler * (end - 1500) + content[end:])
     with pytest.raises(DamagedImage, match=name):
         read_header(str(path))
-
-
-def test_a_float_tiff_is_refused_before_it_is_needed(tmp_path):
-    Image.fromarray(np.zeros((8, 8), np.float32)).save(tmp_path / 'a.tif')
-    with pytest.raises(DamagedImage, match='over 16 bits'):
-        read_header(str(tmp_path / 'a.tif'))

@@ -207,8 +207,8 @@ def test_bad_options_are_refused(model, options, message):
 @pytest.mark.parametrize(
     ('step', 'message'),
     [
-        (dict(type='Pad', size=(96, 96)), 'Pad'),
-        (dict(type='Resize', scale_factor=2.0), 'scale_factor'),
+        (dict(type='RandomFlip', prob=0.5), 'RandomFlip'),
+        (dict(type='Resize', scale_factor=1e6), 'scale_factor'),
         (dict(type='Resize', scale=(10**6, 10**6)), '16384'),
         (dict(type='LoadImageFromFile', color_type='grayscale'), 'color_type'),
     ],

@@ -1,35 +1,43 @@
 import numpy as np
 import pytest
 from helpers.deploy import picture
-from PIL import Image
+from PIL import Image, ImageOps
 
-from retina_plugin.data.images import read_image
+from retina_plugin.data import pictures
+from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError
 from retina_plugin.predict import pixels
 
 
 @pytest.fixture(autouse=True)
 def every_image_is_huge(monkeypatch):
-    monkeypatch.setattr(pixels, '_HUGE', 1)
+    monkeypatch.setattr(pictures, '_HUGE', 1)
 
 
 @pytest.mark.parametrize('orientation', [1, 3, 6])
 @pytest.mark.parametrize('mode', ['RGB', 'L'])
 @pytest.mark.parametrize('name', ['a.jpg', 'a.png', 'a.tif', 'a.webp', 'ü.png'])
-def test_a_huge_file_gives_the_pixels_that_training_sees(tmp_path, name, mode, orientation):
+def test_a_huge_file_gives_the_pixels_that_pillow_displays(tmp_path, name, mode, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     Image.fromarray(picture(0, 40, 600)).convert(mode).save(tmp_path / name, exif=exif)
-    np.testing.assert_array_equal(pixels.as_rgb(tmp_path / name), read_image(tmp_path / name))
+    expected = ImageOps.exif_transpose(Image.open(tmp_path / name)).convert('RGB')
+    np.testing.assert_array_equal(pixels.as_rgb(tmp_path / name), expected)
 
 
 @pytest.mark.filterwarnings('ignore:Corrupt EXIF')
-@pytest.mark.parametrize('damage', ['cut', 'unknown to OpenCV'])
-def test_a_huge_file_that_cannot_be_decoded_is_named(tmp_path, damage):
-    path = tmp_path / 'a.tif'
-    kind = 'PCX' if damage == 'unknown to OpenCV' else 'TIFF'
-    Image.fromarray(picture(0)).save(path, kind, compression='tiff_adobe_deflate')
-    if damage == 'cut':
-        path.write_bytes(path.read_bytes()[:500])
-    with pytest.raises(UserError, match='a.tif'):
+@pytest.mark.parametrize('name', ['a.tif', 'a.png', 'a.jpg'])
+def test_a_huge_file_that_cannot_be_decoded_is_named(tmp_path, name):
+    path = tmp_path / name
+    Image.fromarray(picture(0)).save(path, compression='tiff_adobe_deflate')
+    path.write_bytes(path.read_bytes()[:1500])
+    with pytest.raises(UserError, match=name):
         pixels.as_rgb(path)
+
+
+def test_an_array_has_its_bands_chosen_and_scaled_as_a_file_would():
+    values = np.broadcast_to(np.array([100, 200, 300, 400, 612], np.uint16), (6, 8, 5))
+    image = pixels.open_image(values, Reading(bands=(5, 2, 1), scaling=(100, 612)))
+    assert (image[:, :] == (255, 50, 0)).all()
+    with pytest.raises(UserError, match='uint16'):
+        pixels.open_image(values, Reading(bands=(5, 2, 1)))

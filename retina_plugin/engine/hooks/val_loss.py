@@ -30,6 +30,7 @@ class ValLossHook(Hook):
         self._handle: Any = None
         self._features: Any = None
         self._losses: list[dict[str, float]] = []  # One for each image: that of its batch.
+        self._tiles: list[dict[str, float]] = []  # One for each tile of the image in hand.
         self._boxes_are_resized = False
 
     def before_val_epoch(self, runner: Runner) -> None:
@@ -52,16 +53,24 @@ class ValLossHook(Hook):
     def after_val_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
+        tiles, self._tiles = self._tiles, []
+        self._losses += [_mean(tiles)] if tiles else self._measure(runner, outputs)
+
+    def after_tiles(self, runner: Runner, outputs: Any) -> None:
+        """An image that is predicted by tiles has the mean of their losses."""
+        self._tiles += self._measure(runner, outputs)
+
+    def _measure(self, runner: Runner, outputs: Any) -> list[dict[str, float]]:
         features, self._features = self._features, None
         if features is None or not all('instances' in s or 'gt_instances' in s for s in outputs):
-            return
+            return []
         model = bare_model(runner)
         samples = [self._in_input_pixels(sample, features[0].device) for sample in outputs]
         with torch.no_grad():
             losses = model.bbox_head.loss(tuple(level.float() for level in features), samples)
         logged = model.parse_losses(losses)[1]
         values = {f'val_{name}': float(value) for name, value in logged.items() if 'loss' in name}
-        self._losses += [values] * len(samples)
+        return [values] * len(samples)
 
     def _in_input_pixels(self, sample: DetDataSample, device: torch.device) -> DetDataSample:
         """A test pipeline leaves the ground truth in the original image's pixels, for scoring."""
@@ -97,8 +106,12 @@ class ValLossHook(Hook):
             for rank, share in enumerate(ranks)
             for values in share[: len(range(rank, len(runner.val_dataloader.dataset), len(ranks)))]
         ]
-        for name in losses[0] if losses else ():
-            metrics[name] = sum(values[name] for values in losses) / len(losses)
+        if losses:
+            metrics.update(_mean(losses))
+
+
+def _mean(losses: list[dict[str, float]]) -> dict[str, float]:
+    return {name: sum(values[name] for values in losses) / len(losses) for name in losses[0]}
 
 
 def _instances(records: list[dict[str, Any]]) -> InstanceData:
