@@ -1,6 +1,6 @@
 """Reading data sets: one reader per format, one record type, checks, and one dataset."""
 
-from retina_plugin.data import images, tiled
+from retina_plugin.data import augment, images, tiled
 from retina_plugin.data.checks import preflight
 from retina_plugin.data.dataset import RetinaDataset
 from retina_plugin.data.findings import Finding, Severity
@@ -13,6 +13,7 @@ __all__ = [
     'RetinaDataset',
     'Severity',
     'Split',
+    'augment',
     'images',
     'load_data',
     'preflight',

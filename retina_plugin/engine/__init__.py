@@ -8,12 +8,14 @@ from retina_plugin.engine.hooks.interrupt import InterruptHook
 from retina_plugin.engine.hooks.progress import ProgressHook
 from retina_plugin.engine.hooks.val_loss import ValLossHook
 from retina_plugin.engine.loops import ResumableEpochLoop, ResumableIterLoop
+from retina_plugin.engine.muon import ConvMuon
 from retina_plugin.engine.optim import GuardedAmpOptimWrapper, GuardedOptimWrapper
 from retina_plugin.engine.param_groups import MergedGroupsConstructor
 from retina_plugin.engine.runner import RetinaRunner
 
 __all__ = [
     'BestModelHook',
+    'ConvMuon',
     'CurvesHook',
     'DivergenceHook',
     'GuardedAmpOptimWrapper',

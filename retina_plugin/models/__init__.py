@@ -1,6 +1,5 @@
 """The registered parts: thin classes on top of `ops`."""
 
-from retina_plugin.data import augment  # noqa: F401
 from retina_plugin.models.assigner import IgnoreStateAssigner
 from retina_plugin.models.backbone import FoldedResNet
 from retina_plugin.models.detector import FastRetinaNet
