@@ -1,4 +1,4 @@
-"""The folder and file names that data sets go by."""
+"""The files below a user's path, and the splits that their names give."""
 
 import os
 import re
@@ -9,22 +9,11 @@ from functools import cached_property
 from pathlib import Path
 
 from retina_plugin.data.findings import Findings
+from retina_plugin.data.images import IMAGE_SUFFIXES
 from retina_plugin.data.options import DataOptions
 from retina_plugin.errors import UserError
 
 ALL = 'all'  # The one split of data that has none of its own.
-IMAGE_SUFFIXES = (
-    '.jpg',
-    '.jpeg',
-    '.png',
-    '.bmp',
-    '.tif',
-    '.tiff',
-    '.webp',
-    '.jfif',
-    '.ppm',
-    '.pgm',
-)
 SEARCH_DEPTH = 4
 
 _WORD = re.compile('[A-Z]?[a-z]+|[A-Z]+(?![a-z])')
@@ -42,38 +31,36 @@ def words(name: str) -> list[str]:
 
 def split_named(*names: str) -> str | None:
     """The split that the last name to mention one means: `instances_val2017` is 'val'."""
-    for name in reversed(names):
-        for word in words(name):
-            if word in _SPLIT_WORDS:
-                return _SPLIT_WORDS[word]
-    return None
+    said = (word for name in reversed(names) for word in words(name))
+    return next(filter(None, map(_SPLIT_WORDS.get, said)), None)
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def _is_text(name: str | Path) -> bool:
-    return str(name).lower().endswith(('.json', '.xml', '.csv', '.tsv', '.yaml', '.yml', '.txt'))
+def walk(
+    root: Path, depth: int | None = None, skipped: dict[Path, str] | None = None
+) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its file names, sorted, through links but never round a loop of them.
 
-
-def walk(root: Path, depth: int | None = None) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its file names, sorted, through links but never round a loop of them."""
+    `skipped` is given each folder that was not entered, with the reason.
+    """
+    skipped = {} if skipped is None else skipped
     pending: deque[tuple[Path, tuple[str, ...]]] = deque([(root, ())])
     while pending:
         folder, above = pending.popleft()
         real = os.path.realpath(folder)
-        if real in above or (above and not os.access(folder, os.R_OK)):
-            continue
-        files: list[str] = []
-        folders: list[str] = []
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if not entry.name.startswith(('.', '__MACOSX')):
-                    (folders if entry.is_dir() else files).append(entry.name)
-        yield folder, sorted(files)
-        if depth is None or len(above) < depth:
-            pending.extend((folder / name, (*above, real)) for name in sorted(folders))
+        if depth is not None and len(above) > depth:
+            skipped[folder] = f'is more than {depth} folders down: give it as --data'
+        elif above and not os.access(folder, os.R_OK | os.X_OK):
+            skipped[folder] = 'cannot be read: check its permissions'
+        elif real not in above:
+            with os.scandir(folder) as listing:
+                entries = [one for one in listing if not one.name.startswith(('.', '__MACOSX'))]
+            yield folder, sorted(one.name for one in entries if not one.is_dir())
+            below = sorted(one.name for one in entries if one.is_dir())
+            pending.extend((folder / name, (*above, real)) for name in below)
 
 
 @dataclass
@@ -86,51 +73,69 @@ class Source:
     split: str | None = None  # The name that data with no splits of its own goes by.
     images_optional: bool = False  # `images` was given for other data, so look nearby too.
     options: DataOptions = field(default_factory=DataOptions)
+    model_labelled: bool = False  # The file says that `retina predict` wrote it.
+    handled: set[str] = field(default_factory=set)  # Files that were read, or are in a finding.
+    skipped: dict[Path, str] = field(default_factory=dict, init=False)  # As `walk` gives them.
+    _claims: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def folders(self) -> dict[Path, list[str]]:
+        """The file names in each folder at and below the path. Empty if the path is a file."""
+        return dict(walk(self.path, SEARCH_DEPTH, self.skipped)) if self.path.is_dir() else {}
 
     def files(self, *suffixes: str) -> list[Path]:
         """The path itself, or the files below it, that end in one of `suffixes`."""
-        return [path for path in self._files if path.suffix.lower() in suffixes]
+        listed = (self.folders or {self.path.parent: [self.path.name]}).items()
+        return [at / one for at, names in listed for one in names if one.lower().endswith(suffixes)]
 
     def split_of(self, file: Path) -> str | None:
         """The split that `file` is in, going by the names between the user's path and it."""
         return split_named(*file.relative_to(self.path).parts)
 
+    def by_split(self, files: Iterable[Path]) -> dict[str, list[Path]]:
+        """Sort files by the split they name. If some name one, the rest are left out."""
+        groups: dict[str, list[Path]] = defaultdict(list)
+        for file in files:
+            groups[self.split_of(file) or ALL].append(file)
+        if set(groups) == {ALL}:
+            return {self.split or ALL: groups[ALL]}
+        self.leave_out(groups.pop(ALL, []))
+        return groups
+
     def one_file_a_split(self, files: Iterable[Path]) -> dict[str, Path]:
         """Sort files that each describe a whole split. Raises UserError if that is unclear."""
-        groups: dict[str | None, list[Path]] = defaultdict(list)
-        for file in files:
-            groups[self.split_of(file)].append(file)
-        if set(groups) == {None}:
-            groups = {self.split or ALL: groups[None]}
-        unused = groups.pop(None, [])
-        for name, rivals in groups.items():
-            parts = [file for file in rivals if 'trainval' not in words(file.stem)]
-            groups[name] = parts = parts or rivals
-            unused += [file for file in rivals if file not in parts]
+        chosen = {}
+        for split, rivals in self.by_split(files).items():
+            parts = [file for file in rivals if 'trainval' not in words(file.stem)] or rivals
             if len(parts) > 1:
                 raise UserError(
                     f'{self.path} has several annotation files for the same split: '
-                    f'{", ".join(map(str, parts[:5]))}. Give the training file as the data, '
-                    'and the validation file with --val-data.'
+                    f'{", ".join(map(str, parts[:5]))}. Give the one to train on as --data, '
+                    'or repeat --data for each, and give the validation file with --val-data.'
                 )
-        self.findings.add_many('unused_file', None, len(unused), map(str, unused))
-        return {name: group[0] for name, group in groups.items() if name}
+            chosen[split] = parts[0]
+            self.handled.add(str(parts[0]))
+        return chosen
+
+    def leave_out(self, files: Iterable[object], why: str = '', kind: str = 'unused_file') -> None:
+        """Warn that `files` take no part."""
+        for file in map(str, files):
+            self.handled.add(file)
+            self.findings.add(kind, None, f'{file} {why}'.strip())
+
+    def claim(self, found: str, written: str) -> None:
+        """Record what `found` was looked for as. Raises UserError if two paths lead to it."""
+        if (other := self._claims.setdefault(found, written)) != written:
+            raise UserError(
+                f'{self.path}: {other} and {written} are different paths, but both lead to '
+                f'{found}. Restore the folders and names that they give, or correct the paths.'
+            )
 
     def watched(self) -> list[str]:
-        """Files that a reader may have consulted, such as class maps and lists of images."""
-        near = [] if self.path.is_dir() else filter(_is_text, self.path.parent.iterdir())
-        return [str(path) for path in (self.path, *self._files, *near)]
-
-    @cached_property
-    def _files(self) -> list[Path]:
-        if not self.path.is_dir():
-            return [self.path]
-        return [
-            folder / name
-            for folder, names in walk(self.path, SEARCH_DEPTH)
-            for name in names
-            if _is_text(name)
-        ]
+        """Paths whose change may change what is read."""
+        texts = (one for one in self.handled if not is_image(one))
+        homes = list(self.folders) or [self.path.parent]
+        return [*map(str, (self.path, *homes, *self.files('.json', '.csv', '.txt'))), *texts]
 
 
 def with_namesakes(recognised: list[Path], files: list[Path]) -> list[Path]:
@@ -147,6 +152,8 @@ def with_namesakes(recognised: list[Path], files: list[Path]) -> list[Path]:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Enough of a file to tell its format by."""
+    """Enough of a file to tell its format by. Nothing, if it can't be read."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return b''
     with open(path, 'rb') as file:
         return file.read(1 << 16)

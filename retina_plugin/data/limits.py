@@ -8,6 +8,7 @@ MAX_DATA_SET_FILE = 16 << 30  # Bytes in a JSON or CSV file that describes a who
 MAX_SMALL_FILE = 64 << 20  # Bytes in one image's XML or label file, or in a list.
 MAX_YAML_FILE = 4 << 20
 MAX_PIXELS = 1_000_000_000  # OpenCV decodes up to 2^30.
+MAX_CLASSES = 100_000  # That a YOLO file may ask for by number.
 MAX_BOXES_PER_IMAGE = 100_000
 
 

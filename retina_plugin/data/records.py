@@ -27,7 +27,7 @@ class Images:
 
     path: np.ndarray  # str objects
     source: np.ndarray  # str objects: the annotation file that describes the image
-    id: np.ndarray  # int64: COCO's own id where it is a number, otherwise the position
+    id: np.ndarray  # COCO's own id, else the position. int64, or objects if the ids are text.
     size: np.ndarray  # (N, 2) width and height; 0 where not yet known
     opened: np.ndarray  # bool: the file has been checked, and `size` is its own
 
@@ -55,7 +55,7 @@ class Split:
 
     images: Images
     boxes: Boxes
-    place_name: str  # What `boxes.place` counts: 'line', 'object' or 'annotation'.
+    place_name: str  # What `boxes.place` counts: 'line', 'object', 'annotation' or 'feature'.
     dropped: int = 0  # Boxes in the annotations that are not in `boxes`.
 
     def __len__(self) -> int:
@@ -113,7 +113,7 @@ class Draft:
         self.declares_classes = False  # The files give the classes an order.
         self.category_ids: dict[str, Any] = {}
         self.dropped = 0
-        self._images: list[tuple[str, str, int, int, int]] = []
+        self._images: list[tuple[str, str, int | str, int, int]] = []
         self._box_counts: list[int] = []
         self._numbers = array('d')
         self._places: list[object] = []
@@ -121,11 +121,20 @@ class Draft:
     def __len__(self) -> int:
         return len(self._images)
 
+    def files(self) -> set[str]:
+        """The images, and the annotation files that describe them."""
+        return {path for image in self._images for path in image[:2]}
+
     def label(self, name: str) -> int:
         return self.classes.setdefault(name, len(self.classes))
 
     def add_image(
-        self, path: str, source: str, width: float = 0, height: float = 0, id: int | None = None
+        self,
+        path: str,
+        source: str,
+        width: float = 0,
+        height: float = 0,
+        id: int | str | None = None,
     ) -> int:
         """Add an image and give its row. A size that can't be an image's counts as not given."""
         row = len(self._images)
@@ -162,7 +171,9 @@ class Draft:
         images = Images(
             path=listed[:, 0].copy(),
             source=listed[:, 1].copy(),
-            id=listed[:, 2].astype(np.int64),
+            id=listed[:, 2].astype(
+                object if any(type(i) is str for i in listed[:, 2]) else np.int64
+            ),
             size=listed[:, 3:].astype(np.int64),
             opened=np.zeros(len(listed), bool),
         )

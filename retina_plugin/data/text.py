@@ -1,11 +1,12 @@
 """Reading text files, and the numbers in them."""
 
+import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 from retina_plugin.data import limits
 from retina_plugin.errors import UserError
@@ -30,6 +31,15 @@ def read_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each after its number."""
     with open_text(path) as file:
         return [(number, line.strip()) for number, line in enumerate(file, 1) if line.strip()]
+
+
+def read_json(path: str | os.PathLike[str], object_hook: Callable | None = None) -> Any:
+    """The content of a file that describes a whole split. Raises UserError if it is not JSON."""
+    with open_text(path, limits.MAX_DATA_SET_FILE) as text:
+        try:
+            return json.load(text, object_hook=object_hook)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise UserError(f'{path} is not valid JSON: {error}.') from None
 
 
 def parse_number(text: str, where: str, decimal_comma: bool = False) -> float:

@@ -1,18 +1,19 @@
 """COCO JSON: the official layout, Roboflow's, CVAT's, or a single file."""
 
 import gc
-import json
+import mmap
 import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from retina_plugin.data import limits
 from retina_plugin.data.finder import ImageFinder
 from retina_plugin.data.layout import Source, first_bytes, with_namesakes
 from retina_plugin.data.progress import progress
+from retina_plugin.data.readers.shapes import around_turned
 from retina_plugin.data.records import Draft, Kind
-from retina_plugin.data.text import open_text, parse_flag, parse_number, tidy_name
+from retina_plugin.data.text import parse_flag, parse_number, read_json, tidy_name
+from retina_plugin.data.unread import note_unread_fields
 from retina_plugin.errors import UserError
 
 DESCRIPTION = 'COCO JSON files'
@@ -32,12 +33,26 @@ class _Annotation(NamedTuple):
     iscrowd: Any
     ignore: Any
     area: Any
+    attributes: Any  # CVAT's rotation, which is all that is kept of them.
 
 
 def find(source: Source) -> list[Path]:
+    """Files that hold boxes. Exports put others beside them, for captions or whole-image labels."""
     files = [file for file in source.files(*SUFFIXES) if not file.name.startswith(_OTHER_TASKS)]
-    key = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
-    return with_namesakes([file for file in files if key.search(first_bytes(file))], files)
+    return with_namesakes([file for file in files if _is_coco(file) and _has_a_box(file)], files)
+
+
+def last_resort(source: Source) -> list[Path]:
+    return list(filter(_is_coco, source.files(*SUFFIXES)))
+
+
+def _is_coco(file: Path) -> bool:
+    return bool(re.search(rb'"(images|annotations|categories)"\s*:\s*\[', first_bytes(file)))
+
+
+def _has_a_box(file: Path) -> bool:
+    with open(file, 'rb') as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return bool(re.search(rb'"bbox"\s*:\s*(\[\s*[^\s\]]|"[^"])', content))
 
 
 def read(source: Source, files: list[Path]) -> dict[str, Draft]:
@@ -52,7 +67,9 @@ def read(source: Source, files: list[Path]) -> dict[str, Draft]:
 
 
 def _read_file(source: Source, file: Path, split: str) -> Draft:
-    content = _parse(file)
+    content = _parse(source, file)
+    if isinstance(info := content.get('info'), dict) and info.get('model_labelled') is True:
+        source.model_labelled = True
     draft = Draft('annotation')
     annotations = content['annotations']
     labels = _add_categories(source, file, draft, content['categories'], annotations)
@@ -76,6 +93,7 @@ def _read_file(source: Source, file: Path, split: str) -> Draft:
             crowd, ignore = one.iscrowd and _flag(one.iscrowd), one.ignore and _flag(one.ignore)
             score = 1.0 if one.score is None else _number(one.score)
             area = _number(one.area or 0)
+            degrees = one.attributes and _number(one.attributes)
         except (TypeError, ValueError, OverflowError):
             raise UserError(
                 f'{file}, annotation {place}: expected a bbox of four numbers (x, y, width, '
@@ -83,25 +101,35 @@ def _read_file(source: Source, file: Path, split: str) -> Draft:
                 f'found {str(one._asdict())[:300]}.'
             ) from None
         state = Kind.CROWD if crowd else Kind.DIFFICULT if ignore else Kind.OBJECT
-        draft.add_box(row, label, (x, y, x + width, y + height), place, score, state, area)
+        xyxy = x, y, x + width, y + height
+        if degrees:
+            source.findings.add('rotated_box', split, f'{file}, annotation {place}')
+            xyxy = around_turned(xyxy, degrees)
+        draft.add_box(row, label, xyxy, place, score, state, area)
     return draft
 
 
-def _parse(file: Path) -> dict[str, list]:
+def _parse(source: Source, file: Path) -> dict[str, list]:
     """The three lists, with annotations shrunk as they are parsed so that masks never pile up."""
+    known, unread = set(_Annotation._fields), set()
 
     def shrink(entry: dict) -> Any:
         if 'category_id' not in entry or 'image_id' not in entry or 'file_name' in entry:
             return entry
         parsed.update()
+        if attributes := entry.pop('attributes', None):
+            attributes = attributes if isinstance(attributes, dict) else {'attributes': True}
+            entry['attributes'] = attributes.pop('rotation', None)
+            unread.update(key for key, value in attributes.items() if value)
+        if not known.issuperset(entry):
+            others = [key for key, value in entry.items() if value and key not in known]
+            known.update(others)
+            unread.update(others)
         return _Annotation._make(map(entry.get, _Annotation._fields))
 
-    with open_text(file, limits.MAX_DATA_SET_FILE) as text:
-        try:
-            with progress(f'Parsing {file.name}') as parsed:
-                content = json.load(text, object_hook=shrink)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise UserError(f'{file} is not valid JSON: {error}.') from None
+    with progress(f'Parsing {file.name}') as parsed:
+        content = read_json(file, shrink)
+    note_unread_fields(source, f'Fields of the annotations in {file}', unread)
     if not isinstance(content, dict):
         raise UserError(
             f'{file} is not a COCO annotation file: that is an object with "images", '
@@ -159,9 +187,11 @@ def _add_images(
     source: Source, file: Path, split: str, draft: Draft, images: list[dict]
 ) -> dict[int | str, int]:
     """Gives the draft's rows by image id."""
-    finder, origin = ImageFinder(source, file, split), str(file)
-    keys = [_key(image['id']) for image in images]
+    finder = ImageFinder(source, file, split, [str(image['file_name']) for image in images])
+    keys, origin = [_key(image['id']) for image in images], str(file)
+    # Results must give the ids as the file has them.
     numbered = all(isinstance(key, int) and abs(key) < 2**63 for key in keys)
+    numbered &= not all(isinstance(image['id'], str) for image in images)
     rows: dict[int | str, int] = {}
     names: dict[int | str, str] = {}
     for key, image in zip(keys, images):
@@ -178,7 +208,7 @@ def _add_images(
             size = _number(image.get('width') or 0), _number(image.get('height') or 0)
         except (TypeError, ValueError, OverflowError):
             raise UserError(f'{file}, image {key}: width and height must be numbers.') from None
-        id = int(key) if numbered else None
+        id = int(key) if numbered else str(image['id'])
         rows[key] = draft.add_image(finder.find(name), origin, *size, id=id)
     return rows
 

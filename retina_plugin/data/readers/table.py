@@ -20,7 +20,7 @@ _HEADINGS = {
     'path': 'imagepath imgpath filepath path filename imagename imgname imagefile image img file '
     'fname frame imageid',
     'class': 'classname labelname categoryname class label category name classid labelid '
-    'categoryid cls',
+    'categoryid cls labels classes',
     'x1': 'xmin x1 minx left xtl bboxx1 bboxx bboxleft x',
     'y1': 'ymin y1 miny top ytl bboxy1 bboxy bboxtop y',
     'x2': 'xmax x2 maxx right xbr bboxx2',
@@ -31,12 +31,18 @@ _HEADINGS = {
     'h': 'bboxheight boxheight bboxh h height',
     'image_width': 'imagewidth imgwidth width',
     'image_height': 'imageheight imgheight height',
-    'score': 'score confidence conf',
+    'score': 'score confidence conf scores confidences',
     'crowd': 'iscrowd',
     'difficult': 'difficult',
     'split': 'split subset set',
 }
-_BOX_FORMS = (('x1', 'y1', 'x2', 'y2'), ('cx', 'cy', 'w', 'h'), ('x1', 'y1', 'w', 'h'))
+FOUR_CORNERS = ('x1', 'y1', 'x2', 'y2', 'x3', 'y3', 'x4', 'y4')
+_BOX_FORMS = (
+    FOUR_CORNERS,
+    ('x1', 'y1', 'x2', 'y2'),
+    ('cx', 'cy', 'w', 'h'),
+    ('x1', 'y1', 'w', 'h'),
+)
 _HEADERLESS = ('path', 'x1', 'y1', 'x2', 'y2', 'class')
 
 
@@ -46,7 +52,7 @@ class Columns:
 
     Attributes:
         at: Column by field.
-        box: The four fields that give a box.
+        box: The fields that give a box.
         width: How many columns a row may fill.
         header: The header's row, if there is one.
     """
@@ -92,15 +98,17 @@ def read_rows(file: Path, columns: int) -> Iterator[tuple[str, Row]]:
             yield delimiter, row
 
 
-def find_columns(rows: list[Row]) -> Columns | None:
+def find_columns(rows: list[Row], class_field: str | None = None) -> Columns | None:
     """From a header among `rows`, or else keras-retinanet's order. None if neither fits."""
     for position, (line, cells) in enumerate(rows):
-        at = _match_headings(cells)
+        at = _match_headings(cells, class_field)
         box = next((form for form in _BOX_FORMS if set(form) <= set(at)), None)
         if box and 'path' in at and 'class' in at:
             for size, side in (('image_width', 'w'), ('image_height', 'h')):
                 if side in box and at.get(size) == at[side]:
                     del at[size]
+            unused = {name for form in _BOX_FORMS for name in form}.difference(box)
+            at = {name: column for name, column in at.items() if name not in unused}
             return Columns(at, box, len(cells), (line, cells))
         first = next(column for column, cell in enumerate(cells) if cell)
         corners = cells[first + 1 : first + 5]
@@ -109,7 +117,7 @@ def find_columns(rows: list[Row]) -> Columns | None:
             if any(_is_heading(above) for _, above in rows[:position]):
                 return None
             at = {name: first + column for column, name in enumerate(_HEADERLESS)}
-            return Columns(at, _BOX_FORMS[0], first + 6, None)
+            return Columns(at, _HEADERLESS[1:5], first + 6, None)
     return None
 
 
@@ -121,19 +129,38 @@ def repeated_heading(columns: Columns) -> str | None:
     return next((cells[column] for column in used if plain.count(plain[column]) > 1), None)
 
 
+def missing_columns(cells: list[str], class_field: str | None = None) -> list[str]:
+    """What a header lacks, in words."""
+    at = _match_headings(cells, class_field)
+    needs = (
+        ('path' in at, 'the image (filename)'),
+        ('class' in at, f'the class ({class_field or "label, or one that --class-field names"})'),
+        (
+            any(set(form) <= set(at) for form in _BOX_FORMS),
+            'each of the four numbers of the box (xmin, ymin, xmax, ymax, or x, y, width, height)',
+        ),
+    )
+    return [text for present, text in needs if not present]
+
+
 def _is_heading(cells: list[str]) -> bool:
     return sum(bool(cell) and not re.match(r'\W?\d', cell) for cell in cells) >= 5
 
 
-def _match_headings(cells: list[str]) -> dict[str, int]:
+def _match_headings(cells: list[str], class_field: str | None) -> dict[str, int]:
     present = {_plain(cell): column for column, cell in enumerate(cells)}
     at = {}
-    for field, headings in _HEADINGS.items():
+    asked = {'class': _plain(class_field)} if class_field else {}
+    for field, headings in (_HEADINGS | asked).items():
         heading = next((heading for heading in headings.split() if heading in present), None)
         if heading:
             at[field] = present[heading]
     if 'x0' in present and 'y0' in present and 'x2' not in at and 'x1' in present:
         at.update(x1=present['x0'], y1=present['y0'], x2=at['x1'], y2=present.get('y1', 0))
+    for first in (0, 1):
+        corners = [f'{axis}{first + corner}' for corner in range(4) for axis in 'xy']
+        if present.keys() >= set(corners) and 'xmin' not in present:
+            at.update(zip(FOUR_CORNERS, map(present.__getitem__, corners)))
     return at
 
 

@@ -4,27 +4,31 @@ Coordinates are taken as written. The devkit counts from 1, but most tools that 
 count from 0, and nothing in a file says which.
 """
 
+import math
 import os
 import re
 from collections import defaultdict
-from functools import cache
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
 from retina_plugin.data import limits
-from retina_plugin.data.finder import ImageFinder
-from retina_plugin.data.layout import ALL, SEARCH_DEPTH, Source, first_bytes, is_image, split_named
+from retina_plugin.data.finder import IMAGE_WORDS, ImageFinder
+from retina_plugin.data.layout import ALL, Source, first_bytes, is_image, split_named
 from retina_plugin.data.progress import progress
+from retina_plugin.data.readers.shapes import Box, around_points, around_turned
 from retina_plugin.data.records import Draft, Kind
-from retina_plugin.data.text import parse_flag, parse_number, read_lines, tidy_name
+from retina_plugin.data.text import open_text, parse_flag, parse_number, read_lines, tidy_name
+from retina_plugin.data.unread import note_unread_fields
 from retina_plugin.errors import UserError
 
 DESCRIPTION = 'Pascal VOC XML files'
 SUFFIXES = ('.xml',)
 
-_CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
+_READ = {'name', 'difficult', 'bndbox', 'robndbox', 'type', 'attributes', 'rotation'}
+_UNSET = ('', '0', '0.0', 'false', 'unspecified', 'unknown')
 
 
 def find(source: Source) -> list[Path]:
@@ -36,23 +40,29 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source, files: list[Path]) -> dict[str, Draft]:
-    finder = cache(lambda folder, split: ImageFinder(source, folder, split))
     drafts: dict[str, Draft] = {}
-    found: set[str] = set()
+    stems = {file.stem for file in files}
+    unread: set[str] = set()
     for split, members in _sort_into_splits(source, files).items():
         draft = drafts[split] = Draft('object')
+        finders = {
+            folder: ImageFinder(source, folder, split, list(_sample_names(inside, stems)))
+            for folder, inside in _by_folder(members).items()
+        }
         for file in progress(f'Reading {split} annotations', members):
             root = _parse(file)
             if root.tag == 'annotation':
-                image = _find_image(finder(file.parent, split), file, root)
-                found.add(image)
-                _add(source, split, draft, file, root, image)
+                name = _image_name(file, root, stems)
+                image = _find_image(finders[file.parent], file, name)
+                source.claim(f'{image} in {split}', str(file))
+                _add(source, split, draft, file, root, image, unread)
             elif file == source.path:
                 raise UserError(f'{file} is not Pascal VOC: its root is <{root.tag}>.')
             else:
-                source.findings.add('unused_file', None, f'{file} is not a VOC annotation')
+                source.leave_out([file], 'is not a VOC annotation')
+    note_unread_fields(source, f'Tags of the objects in {source.path}', unread)
     if source.path.is_dir():
-        _note_unlabelled(source, found, {file.stem for file in files})
+        _note_unlabelled(source, {path for d in drafts.values() for path in d.files()}, stems)
     return drafts
 
 
@@ -65,50 +75,23 @@ def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
 
 def _sort_into_splits(source: Source, files: list[Path]) -> dict[str, list[Path]]:
     """By the devkit's lists if there are any, and otherwise by folder name."""
+    if not source.path.is_dir():
+        return {source.split or ALL: files}
     splits: dict[str, list[Path]] = defaultdict(list)
-    loose: list[Path] = []
     governed: dict[tuple[tuple[str, Path], ...], list[Path]] = defaultdict(list)
     for folder, members in _by_folder(files).items():
-        is_dir = source.path.is_dir()
-        if is_dir and (found := _split_lists(folder, source.path)):
-            governed[tuple(found.items())] += members
-        else:
-            split = source.split_of(folder) if is_dir else None
-            (splits[split] if split else loose).extend(members)
-    for lists, members in governed.items():
-        by_ending, listed = _by_ending(members), set()
-        for split, path in lists:
-            for number, line in read_lines(path):
-                where, name = f'{path}, line {number}: {line}', line.replace('\\', '/')
-                endings = (e for form in (name, os.path.splitext(name)[0]) for e in _endings(form))
-                fits = next((by_ending[ending] for ending in endings if ending in by_ending), [])
-                if len(fits) > 1:
-                    raise UserError(f'{where} could be {fits[0]} or {fits[1]}. Add its folder.')
-                splits[split] += fits
-                listed.update(fits)
-                if not fits:
-                    source.findings.add('missing_annotation', split, where)
-        loose += [file for file in members if file not in listed]
+        if lists := _split_lists(folder, source.path):
+            governed[tuple(lists.items())] += members
+        elif split := source.split_of(folder):
+            splits[split] += members
+    for group, members in governed.items():
+        for split, path in group:
+            splits[split] += _listed(source, split, path, members)
     splits = {split: members for split, members in splits.items() if members}
     if not splits:
-        return {source.split or ALL: loose}
-    source.findings.add_many('unused_file', None, len(loose), map(str, loose))
+        return {source.split or ALL: files}
+    source.leave_out(sorted(set(files).difference(*splits.values())))
     return splits
-
-
-def _endings(path: str) -> list[str]:
-    """`a/b/c`, `b/c` and `c`."""
-    parts = path.split('/')
-    return ['/'.join(parts[first:]) for first in range(len(parts))]
-
-
-def _by_ending(files: list[Path]) -> dict[str, list[Path]]:
-    """Files by each way that a list can name them: `x`, `day1/x` and so on."""
-    found = defaultdict(list)
-    for file in files:
-        for ending in _endings(file.with_suffix('').as_posix())[-SEARCH_DEPTH:]:
-            found[ending].append(file)
-    return found
 
 
 def _split_lists(annotations: Path, root: Path) -> dict[str, Path]:
@@ -131,46 +114,116 @@ def _split_lists(annotations: Path, root: Path) -> dict[str, Path]:
     return {}
 
 
+def _listed(source: Source, split: str, path: Path, files: list[Path]) -> Iterator[Path]:
+    """The files that a list names, by stem and by as many folders as both have."""
+    source.handled.add(str(path))
+    top = len(Path(os.path.commonpath([file.parent for file in files])).parts)
+    by_stem = defaultdict(list)
+    for file in files:
+        by_stem[file.stem].append(file)
+    for number, line in read_lines(path):
+        where = f'{path}, line {number}: {line}'
+        *folders, name = line.replace('\\', '/').split('/')
+        if name not in by_stem and (is_image(name) or name.lower().endswith(SUFFIXES)):
+            name = os.path.splitext(name)[0]
+        folders = [one for one in folders if one.lower() not in (*IMAGE_WORDS, '.')][::-1]
+        fits = by_stem.get(name, [])
+        fits = [f for f in fits if all(map(str.__eq__, folders, f.parent.parts[top:][::-1]))]
+        if len(fits) > 1:
+            raise UserError(f'{where} could be {fits[0]} or {fits[1]}. Add its folder.')
+        if fits and folders:
+            source.claim(str(fits[0]), '/'.join([*folders[::-1], name]))
+        if not fits:
+            source.findings.add('missing_annotation', split, where)
+        yield from fits
+
+
 def _parse(file: Path) -> Element:
     limits.refuse_large_file(file, limits.MAX_SMALL_FILE)
     try:
-        root = ElementTree.parse(file).getroot()
+        try:
+            root = ElementTree.parse(file).getroot()
+        except (ParseError, ValueError, LookupError):
+            # Editors keep a declaration such as GBK when they save the file as UTF-8.
+            with open_text(file) as text:
+                root = ElementTree.fromstring(text.read())
     except DefusedXmlException:
         raise UserError(f'{file} declares XML entities, which are refused. Remove them.') from None
-    except (ParseError, ValueError, LookupError) as error:
+    except ParseError as error:
         raise UserError(f'{file} is not valid XML: {error}.') from None
     for element in root.iter():
         element.tag = element.tag.rpartition('}')[2].lower()
     return root
 
 
-def _find_image(finder: ImageFinder, file: Path, root: Element) -> str:
-    """The file's own name comes first: <filename> goes stale when a pair is renamed."""
-    written = _text(root, 'filename')
-    if Path(written).stem == file.stem and is_image(written):
-        return finder.find(written)
-    return finder.search(file.stem, any_suffix=True) or finder.find(written or f'{file.stem}.jpg')
+def _image_name(file: Path, root: Element, stems: set[str]) -> str:
+    """<filename>, unless it went stale in a renaming and is now another XML file's image."""
+    written = _text(root, 'filename').replace('\\', '/')
+    stem = Path(written).stem if is_image(written) else written
+    return written if written and (stem == file.stem or stem not in stems) else file.stem
 
 
-def _add(source: Source, split: str, draft: Draft, file: Path, root: Element, image: str) -> None:
+def _sample_names(files: list[Path], stems: set[str]) -> Iterator[str]:
+    for file in files[:: len(files) // 20 + 1]:
+        name = _image_name(file, _parse(file), stems)
+        yield from [name] if Path(name).stem == file.stem else [file.stem, name]
+
+
+def _find_image(finder: ImageFinder, file: Path, name: str) -> str:
+    """The file's own name comes first."""
+    found = finder.search(name) if Path(name).stem == file.stem and is_image(name) else None
+    found = found or finder.search(file.stem, any_suffix=True)
+    return found or finder.find(f'{name}.jpg' if name == file.stem else name)
+
+
+def _add(
+    source: Source, split: str, draft: Draft, file: Path, root: Element, image: str, unread: set
+) -> None:
     sides = (_text(root, 'size/width'), _text(root, 'size/height'))
     width, height = (parse_number(side or '0', f'{file}, <size>') for side in sides)
     row = draft.add_image(image, str(file), width, height)
     for number, entry in enumerate(root.iterfind('object'), 1):
         where = f'{file}, object {number}'
-        if entry.find('bndbox') is None:
+        fields = {one.tag: ''.join(one.itertext()).strip() for one in entry if one.tag not in _READ}
+        for one in entry.iterfind('attributes/attribute'):  # CVAT's.
+            fields[_text(one, 'name')] = _text(one, 'value')
+        degrees = fields.pop('rotation', '') or _text(entry, 'rotation') or '0'
+        unread.update(tag for tag, value in fields.items() if value.lower() not in _UNSET)
+        xyxy, turned = _box(entry, parse_number(degrees, f'{where}, rotation'), where)
+        if not xyxy:
             source.findings.add('boxless_object', split, where)
             draft.dropped += 1
             continue
+        if turned:
+            source.findings.add('rotated_box', split, where)
         name = tidy_name(_text(entry, 'name'))
         if not name:
             raise UserError(f'{where} has no <name>.')
         difficult = parse_flag(_text(entry, 'difficult'), f'{where}, <difficult>')
-        xyxy = tuple(
-            parse_number(_text(entry, f'bndbox/{tag}'), f'{where}, <{tag}>') for tag in _CORNERS
-        )
         kind = Kind.DIFFICULT if difficult else Kind.OBJECT
         draft.add_box(row, draft.label(name), xyxy, number, kind=kind)
+
+
+def _box(entry: Element, degrees: float, where: str) -> tuple[Box | None, bool]:
+    """The upright box, if the object has a shape, and whether that shape was turned."""
+
+    def numbers(shape: Element, tags: str) -> list[float]:
+        return [parse_number(_text(shape, tag), f'{where}, <{tag}>') for tag in tags.split()]
+
+    if (shape := entry.find('robndbox')) is not None:  # roLabelImg's, in radians.
+        x, y, w, h, angle = numbers(shape, 'cx cy w h angle')
+        xyxy = x - w / 2, y - h / 2, x + w / 2, y + h / 2
+        return around_turned(xyxy, math.degrees(angle)), bool(angle)
+    if (shape := entry.find('bndbox/xmin/..')) is None:
+        for shape in entry.iterfind('*/y3/..'):  # A <polygon>, or four corners.
+            tags = sorted((one.tag[1:], one.tag) for one in shape if re.match(r'[xy]\d', one.tag))
+            return around_points(numbers(shape, ' '.join(tag for _, tag in tags))), True
+    if (shape := entry.find('bndbox')) is None:
+        return None, False
+    x1, y1, x2, y2 = numbers(shape, 'xmin ymin xmax ymax')
+    return (
+        (around_turned((x1, y1, x2, y2), degrees), True) if degrees else ((x1, y1, x2, y2), False)
+    )
 
 
 def _text(element: Element, path: str) -> str:
@@ -179,8 +232,7 @@ def _text(element: Element, path: str) -> str:
 
 def _note_unlabelled(source: Source, found: set[str], stems: set[str]) -> None:
     """An image with no XML file may be full of objects, so it can't serve as background."""
-    for folder in sorted({os.path.dirname(path) for path in found if os.path.isfile(path)}):
-        for name in sorted(filter(is_image, os.listdir(folder))):
-            path = os.path.join(folder, name)
-            if path not in found and Path(name).stem not in stems and not name.startswith('.'):
-                source.findings.add('unlabelled_image', None, path)
+    for folder in sorted({os.path.dirname(one) for one in found if is_image(one)}):
+        paths = (path for path in sorted(Path(folder).glob('[!.]*')) if is_image(path.name))
+        alone = (path for path in paths if str(path) not in found and path.stem not in stems)
+        source.leave_out(alone, kind='unlabelled_image')
