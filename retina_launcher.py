@@ -8,6 +8,8 @@ import sys
 
 def main() -> int:
     """Answer `--help` and `--version` at once, and import the package only for a command."""
-    package = os.path.dirname(importlib.util.find_spec('retina_plugin').origin)
+    spec = importlib.util.find_spec('retina_plugin')
+    assert spec and spec.origin
+    package = os.path.dirname(spec.origin)
     runpy.run_path(os.path.join(package, 'about.py'))['pick_command'](sys.argv[1:])
     return importlib.import_module('retina_plugin.cli.main').main()

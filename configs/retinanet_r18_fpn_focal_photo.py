@@ -49,6 +49,7 @@ test_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
 tta_pipeline = None  # --tta flips only: stock's scales are for 800 px models.
 
 train_cfg = dict(max_epochs=14)
+auto_epochs = dict(epochs=14, images=450)  # Fewer images get more epochs, and more get fewer.
 optim_wrapper = dict(optimizer=dict(lr=1e-3), clip_grad=dict(max_norm=10))
 auto_scale_lr = dict(base_batch_size=4)
 param_scheduler = [

@@ -38,5 +38,5 @@ class _CallablePackage(ModuleType):
     __signature__ = inspect.signature(api.export)
 
 
-export.__class__, export.__doc__ = _CallablePackage, api.export.__doc__
+export.__class__, export.__doc__ = _CallablePackage, str(api.export.__doc__)
 aliases.install()

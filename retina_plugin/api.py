@@ -17,7 +17,8 @@ from retina_plugin.jobs.scoring import Scored, score
 from retina_plugin.jobs.training import Trained, fit
 from retina_plugin.modelfile import foreign
 
-P, R = ParamSpec('P'), TypeVar('R')
+P = ParamSpec('P')
+R = TypeVar('R')
 
 
 def _call(work: Callable[P, R]) -> Callable[P, R]:
@@ -41,6 +42,8 @@ def train(
     epochs: int | None = None,
     batch_size: int | None = None,
     image_size: int | None = None,
+    tile: int | None = None,
+    bands: Sequence[int] | str | None = None,
     augment: str | None = None,
     load_from: StrPath | None = None,
     resume: bool | StrPath = False,
@@ -60,6 +63,8 @@ def train(
         data: A folder or annotation file, a list of them, or 'demo'. By default, the config's.
         work_dir: Where `model.pth` and the other results go. By default `work_dirs/CONFIG`.
         image_size: The images' longer side, in pixels.
+        tile: Train on windows of this many pixels, at each image's own resolution.
+        bands: The bands of a multi-band image that are red, green and blue, counted from 1.
         augment: 'none', 'photo' (never upside down) or 'aerial' (flips and turns).
         load_from: Trained weights to start from: a file, a URL or a name such as
             'torchvision-v2'. With no `config`, their own network is trained.
@@ -85,6 +90,8 @@ def evaluate(
     config: StrPath | None = None,
     batch_size: int | None = None,
     image_size: int | None = None,
+    tile: int | None = None,
+    bands: Sequence[int] | str | None = None,
     device: str | None = None,
     tta: bool = False,
     out: StrPath | None = None,
@@ -103,6 +110,7 @@ def evaluate(
         split: By default 'test' if the data has such a split, else 'val'.
         work_dir: Where the scores and plots go. By default `work_dirs/scores`.
         config: Needed only for a checkpoint that holds none, such as MMDetection's own.
+        tile, bands: By default, those that the model was trained with.
         out: A pickle file to dump the detections in, as MMDetection does.
 
     The other keywords are as for `train`.

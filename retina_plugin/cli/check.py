@@ -6,13 +6,18 @@ import sys
 from contextlib import redirect_stdout
 
 from retina_plugin import api
-from retina_plugin.cli.options import add_data_options, data_options, positive_int
+from retina_plugin.cli.options import (
+    add_data_options,
+    add_reading_options,
+    data_options,
+    positive_int,
+)
 from retina_plugin.config.catalog import DEFAULT_CONFIG
 from retina_plugin.data import Finding
 from retina_plugin.errors import UserError
 from retina_plugin.inspection.checking import SAMPLE
 
-_KEYWORDS = ('config', 'image_size', 'sample', 'report', 'sheet')
+_KEYWORDS = ('config', 'image_size', 'tile', 'bands', 'sample', 'report', 'sheet')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_options(parser)
     add('--config', help=f'whose input size and anchors to try (default: {DEFAULT_CONFIG})')
     add('--image-size', type=positive_int, metavar='N', help='the longer side, as for train')
+    add_reading_options(parser)
     add(
         '--sample',
         type=positive_int,

@@ -48,6 +48,21 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_reading_options(parser: argparse._ActionsContainer) -> None:
+    """Add the flags that say how to look at large and multi-band images."""
+    parser.add_argument(
+        '--tile',
+        type=positive_int,
+        metavar='SIZE',
+        help='look at squares of SIZE pixels (default: as the model was trained)',
+    )
+    parser.add_argument(
+        '--bands',
+        metavar='R,G,B',
+        help='the bands of a multi-band image to use, counted from 1, such as 3,2,1',
+    )
+
+
 def data_options(args: argparse.Namespace) -> dict[str, Any]:
     """The values of the flags that `add_data_options` adds, as `load_data` takes them."""
     return DataOptions(**{one.name: getattr(args, one.name) for one in fields(DataOptions)}).given()

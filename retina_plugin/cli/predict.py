@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from retina_plugin.cli.options import positive_int
+from retina_plugin.cli.options import add_reading_options, positive_int
 from retina_plugin.predict import batch_job, save_predictions
 from retina_plugin.predict.detector import Threshold
 
@@ -50,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--class-agnostic', action='store_true', help='let a box suppress other classes too')
     add('--soft-nms', action='store_true', help='lower the scores of overlapping boxes')
 
-    add = parser.add_argument_group('large images').add_argument
-    add('--tile', type=positive_int, metavar='SIZE', help='look at squares of SIZE pixels')
+    add_reading_options(large := parser.add_argument_group('large images'))
+    add = large.add_argument
     add('--overlap', type=positive_int, metavar='PIXELS', help='between tiles (default: SIZE / 4)')
 
     add = parser.add_argument_group('video').add_argument

@@ -8,7 +8,12 @@ from typing import Any
 from mmengine import Config, DictAction
 from mmengine.runner import Runner
 
-from retina_plugin.cli.options import add_data_options, data_options, positive_int
+from retina_plugin.cli.options import (
+    add_data_options,
+    add_reading_options,
+    data_options,
+    positive_int,
+)
 from retina_plugin.config import flags, overrides
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.options import Options
@@ -34,6 +39,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add('--work-dir', metavar='DIR', help='where the results go (default: in work_dirs)')
     add('--batch-size', type=positive_int, metavar='N', help='images a step, for each process')
     add('--image-size', type=positive_int, metavar='N', help="the images' longer side, in pixels")
+    add_reading_options(parser)
     add('--device', help='cpu, cuda, cuda:N or mps (default: an NVIDIA GPU if there is one)')
     add(
         '--cfg-options',

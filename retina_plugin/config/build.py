@@ -6,23 +6,28 @@ from typing import Any
 
 from mmengine import Config
 
-from retina_plugin.config import flags
+from retina_plugin.config import flags, tiling
 from retina_plugin.config.augment import apply_augment
 from retina_plugin.config.catalog import DEFAULT_CONFIG, load_config
 from retina_plugin.config.lookup import dicts_in, inner_datasets, type_name
-from retina_plugin.config.options import Options
+from retina_plugin.config.options import Options, flag
 from retina_plugin.config.overrides import apply_overrides
+from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError
 
 
 def build_config(
-    options: Options, base: Config | None = None, classes: Sequence[str] = ()
+    options: Options,
+    base: Config | None = None,
+    classes: Sequence[str] = (),
+    reading: Reading | None = None,
 ) -> Config:
     """The config to train with or, if the options name a model, to score that model with.
 
     Args:
         base: The config to change, in place of the one that the options name.
         classes: The classes of the model to score, in its order.
+        reading: How that model was trained to read images.
 
     Raises:
         UserError: The data can't be read, or an option doesn't fit the config.
@@ -48,8 +53,10 @@ def build_config(
     apply_overrides(cfg, options.cfg_options)
     cfg.work_dir = options.work_dir or cfg.work_dir
     if options.model:
+        tiling.read_for_testing(cfg, reading or Reading(), options.tile, options.bands)
         _finish_test(cfg, options)
     else:
+        tiling.read_for_training(cfg, options.tile, options.bands)
         _finish_training(cfg, options)
     return cfg
 
@@ -120,7 +127,7 @@ def _prepare_test(cfg: Config, options: Options, classes: Sequence[str]) -> None
         flags.apply_classes(cfg, classes)
     if options.show or options.show_dir:
         hooks = cfg.setdefault('default_hooks', {})
-        drawing = dict(draw=True, show=options.show, wait_time=options.wait_time)
+        drawing: dict[str, Any] = dict(draw=True, show=options.show, wait_time=options.wait_time)
         drawing |= dict(test_out_dir=options.show_dir) if options.show_dir else {}
         written = hooks.get('visualization') or {}
         cfg.default_hooks.visualization = {'type': 'DetVisualizationHook', **written, **drawing}
@@ -133,5 +140,11 @@ def _finish_test(cfg: Config, options: Options) -> None:
     for metric in dicts_in(cfg.test_evaluator):
         if type_name(metric) == 'RetinaMetric':
             metric.setdefault('report_dir', cfg.work_dir)
+    whole_images = [name for name in ('tta', 'show', 'show_dir') if getattr(options, name)]
+    if whole_images and tiling.reading_of(cfg).tile:
+        raise UserError(
+            f'{flag(whole_images[0])} works on whole images, and these are read by tiles. To see '
+            'the boxes, use `retina predict`.'
+        )
     if options.tta:
         flags.apply_tta(cfg)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from retina_plugin.data.options import DataOptions
+from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError, nearest
 
 _LEAST = {'epochs': 1, 'batch_size': 1, 'image_size': 1, 'seed': 0}
@@ -23,6 +24,8 @@ class Options:
     work_dir: str | None = None
     batch_size: int | None = None
     image_size: int | None = None
+    tile: int | None = None
+    bands: Any = None
     device: str | None = None
     launcher: str = 'none'
     cfg_options: Mapping[str, Any] = field(default_factory=dict)
@@ -73,6 +76,7 @@ class Options:
                 )
         if not isinstance(self.cfg_options, Mapping):
             raise UserError("cfg_options must be a dict, such as {'train_cfg.val_interval': 2}.")
+        Reading(self.tile, self.bands)
         needing = [*self.data_options.given(), *(['split'] if self.split else [])]
         if needing and self.data is None:
             raise UserError(f'{flag(needing[0])} needs --data.')

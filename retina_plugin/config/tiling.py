@@ -145,7 +145,7 @@ def _at_own_resolution(steps: Sequence[Any], tile: int) -> list[Any]:
     return kept
 
 
-def _read(dataset: Any) -> tuple[Any, str] | None:
+def data_behind(dataset: Any) -> tuple[Any, str] | None:
     """The data and the split behind a RetinaDataset's config, if its files are there."""
     if type_name(dataset) != 'RetinaDataset':
         return None
@@ -159,14 +159,15 @@ def _read(dataset: Any) -> tuple[Any, str] | None:
 
 def _paths(cfg: Config, stage: str) -> Iterator[str]:
     loader = cfg.get(f'{stage}_dataloader')
-    for data, name in filter(None, map(_read, inner_datasets(loader.dataset) if loader else ())):
+    datasets = inner_datasets(loader.dataset) if loader else ()
+    for data, name in filter(None, map(data_behind, datasets)):
         yield from data.splits[name].images.path if name in data.splits else ()
 
 
 def _split_by_area(cfg: Config, stages: Sequence[str]) -> None:
     """Where one image holds every object, train on a part of it and validate on the rest."""
     for part in dicts_in([cfg.get(f'{stage}_dataloader') for stage in stages]):
-        if type_name(part) == 'TiledDataset' and (found := _read(part['dataset'])):
+        if type_name(part) == 'TiledDataset' and (found := data_behind(part['dataset'])):
             data, name = found
             if name in ('train', 'val') and 'part' not in part and can_split_by_area(data):
                 part['part'], part['dataset']['split'] = name, data.seeded_from

@@ -66,7 +66,7 @@ def obstacle(data: DataSet, name: str, needs_boxes: bool = True) -> str | None:
     if name == 'val' and all(part.seeded_from for part in data.parts):
         return (
             f'{data.path} has too few images with objects to hold any out for validation. '
-            'Add some, or give --val-data.'
+            'Add some, or give --val-data. With --tile, one large image is split by area.'
         )
     given = data.given_name(name)
     return f'{data.path} has no usable boxes in its {given} split ({len(split):,} images).'

@@ -38,7 +38,8 @@ class ImageFinder:
         also: Iterable[Path] = (),
     ) -> None:
         self._source, self._split, self._near, self._open = source, split, near, not names
-        self._listing, self._index, self._below = map(cache, (_listing, _index, self._descend))
+        self._listing, self._index = cache(_listing), cache(_index)
+        self._below = cache(self._descend)
         self._ranks: dict[str, int] = {}
         for folder, rank in _candidates(source, near, split, also):
             self._ranks.setdefault(str(folder), rank)

@@ -175,7 +175,7 @@ def _join(pieces: list[_Piece], name: str, findings: Findings) -> Split:
         split, paths = piece.split, real_paths(piece.split)
         rows = np.array([row_of.get(path, -1) for path in paths], np.int64)
         new, overruled = rows < 0, np.zeros(len(split.boxes.label), bool)
-        for image in np.flatnonzero(~new):
+        for image in np.flatnonzero(~new).tolist():
             own, earlier = split.rows_of(image), labelled[rows[image]]
             overruled[own] = [label in earlier for label in split.boxes.label[own].tolist()]
             labelled[rows[image]] = earlier | piece.labelled

@@ -33,10 +33,10 @@ def load_data(path: PathLike | Sequence[PathLike], **options: Any) -> DataSet:
         UserError: It is not there, or can't be read without guessing.
     """
     how = DataOptions(**options)
-    paths = [path] if isinstance(path, str | os.PathLike) else path
-    if not paths:
+    given = [path] if isinstance(path, str | os.PathLike) else path
+    if not given:
         raise UserError('The list of data sets is empty.')
-    paths = tuple(dict.fromkeys(map(_locate, paths)))
+    paths = tuple(dict.fromkeys(map(_locate, given)))
     folder = _absolute(how.images) if how.images else None
     other = _locate(how.val_data) if how.val_data else None
     if folder and not folder.is_dir():
@@ -75,7 +75,7 @@ def _load(source: Source, one_of_several: bool, val_data: Path | None) -> DataSe
         ids = draft.category_ids.items()
         category_ids[name] = {int(lookup[draft.classes[one]]): id for one, id in ids}
     data = DataSet(str(source.path), format, classes, given, findings, category_ids)
-    data.model_labelled = getattr(source, 'model_labelled', False)
+    data.model_labelled = source.model_labelled
     trains_whole = source.options.val_data or (one_of_several and data.model_labelled)
     if data.seeded_from and not trains_whole:
         held_out, whole = len(data.splits['val']), len(given[data.seeded_from])

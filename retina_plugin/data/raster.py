@@ -172,7 +172,7 @@ class Raster:
         values, no_data = self._samples.read(whole)
         values = values[..., :3] if self._bands == [0, 1, 2] else values[..., self._bands]
         if values.dtype.kind == 'f':
-            unknown = ~np.isfinite(values).all(axis=2)
+            unknown = np.asarray(~np.isfinite(values).all(axis=2))
             no_data = unknown if no_data is None else no_data | unknown
         return values, no_data if no_data is not None and no_data.any() else None
 

@@ -38,7 +38,7 @@ def open_tiff(path: str) -> 'Tiff | None':
         if page.dtype is None or page.dtype.kind not in 'uif':
             raise DamagedImage(f'{path} holds values that are neither integers nor real numbers.')
         # GDAL keeps a mask of the valid pixels as the second page.
-        later = itertools.islice(file.pages, 1, 2)
+        later: Any = itertools.islice(file.pages, 1, 2)
         masks = (one for one in later if one.is_mask and one.shaped[2:4] == page.shaped[2:4])
         return Tiff(path, page, next(masks, None))
 
@@ -54,7 +54,7 @@ class Tiff:
         alpha = page.extrasamples[-1] if page.extrasamples else EXTRASAMPLE.UNSPECIFIED
         self.colours = self.shape[2] - (alpha != EXTRASAMPLE.UNSPECIFIED)
         self._premultiplied = alpha == EXTRASAMPLE.ASSOCALPHA
-        self._no_data = page.nodata if _declares_no_data(page) else None
+        self._no_data = _no_data(page)
         orientation = int(page.tags.valueof('Orientation', 1))
         self.header = Header(
             stored=(page.imagewidth, page.imagelength),
@@ -94,17 +94,24 @@ class Tiff:
         return values, np.logical_or.reduce(marks) if marks else None
 
 
-def _declares_no_data(page: Any) -> bool:
-    """tifffile gives 0 both for no value and for one that the pixels can't hold."""
+def _no_data(page: Any) -> float | None:
+    """GDAL's marker. tifffile gives 0 in place of it for none, and for some that are valid."""
     text = page.tags.valueof('GDAL_NODATA')
-    return bool(text) and (page.nodata != 0 or float(text.replace(',', '.')) == 0)
+    if not text:
+        return None
+    value = float(text.replace(',', '.'))
+    if page.dtype.kind != 'f':
+        held = np.iinfo(page.dtype)
+        return int(value) if value.is_integer() and held.min <= value <= held.max else None
+    with np.errstate(over='ignore'):
+        return page.dtype.type(value)
 
 
 class _Page:
     """One picture's strips or tiles. It keeps no file open, so processes can share it."""
 
     def __init__(self, path: str, page: Any) -> None:
-        self._path, self._fill = path, page.nodata
+        self._path, self._fill = path, _no_data(page) or 0
         self._planes, _, height, width, self._depth = page.shaped
         self._dtype = np.dtype(page.dtype)
         self._starts, self._lengths = page.dataoffsets, page.databytecounts

@@ -117,7 +117,8 @@ class TiledDataset:
     def _window(self, idx: int) -> tuple[LargeImage, Window]:
         idx = range(len(self))[idx]
         place = int(np.searchsorted(self._starts, idx, side='right')) - 1
-        image = self._held[place] = self._held.pop(place, None) or self._image(place)
+        image = self._held.pop(place) if place in self._held else self._image(place)
+        self._held[place] = image
         while len(self._held) > 1 and not _fit([one.info[_COST] for one in self._held.values()]):
             self._held.popitem(last=False)
         cell = idx - self._starts[place]

@@ -33,11 +33,11 @@ def note_unread_files(source: Source, splits: Collection[str]) -> None:
     It is a warning if its name gives a split that is not among `splits`, or if it was not entered.
     """
     by_folder = defaultdict(set)
-    for folder, name in map(os.path.split, source.handled):
-        by_folder[folder].add(name)
+    for place, name in map(os.path.split, source.handled):
+        by_folder[place].add(name)
     handled: dict[Path, set[str]] = defaultdict(set)
-    for folder, files in by_folder.items():
-        handled[Path(os.path.realpath(folder.replace('\0', '')))] |= files
+    for place, files in by_folder.items():
+        handled[Path(os.path.realpath(place.replace('\0', '')))] |= files
     in_use = {above for folder in handled for above in (folder, *folder.parents)}
     names: dict[str, bool] = {}  # Whether each is a warning.
     tops: dict[Path, Path | None] = {}  # The highest unused folder at or above each.

@@ -19,6 +19,8 @@ from retina_plugin.compat.process_state import forget_instances, stop_workers
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config import schedule
 from retina_plugin.config.classes import require_support, share_classes
+from retina_plugin.config.tiling import reading_of
+from retina_plugin.data.reading import Reading
 from retina_plugin.engine import data_checks, launch
 from retina_plugin.engine.checkpoints import resume
 from retina_plugin.engine.checkpoints.hook import SafeCheckpointHook
@@ -157,6 +159,11 @@ class RetinaRunner(Runner):
             if (size := trained_image_size(found[0][1])) and 'image_size_flag' not in self.cfg:
                 raise UserError(
                     f'{self.resumed_from} was trained with --image-size {size}. Add it.'
+                )
+            if (then := Reading.of_checkpoint(found[0][1])) != (now := reading_of(self.cfg)):
+                raise UserError(
+                    f'{self.resumed_from} read its images in another way. Give the same data, '
+                    f'--tile and --bands.\n  Then: {then.describe()}\n  Now:  {now.describe()}'
                 )
             if (seed := found[0][1]['meta'].get('seed')) is not None:
                 self._randomness_cfg = {**self._randomness_cfg, 'seed': seed}

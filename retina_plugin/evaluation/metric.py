@@ -9,6 +9,7 @@ from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.logging import print_log
 
+from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.evaluation.records import ImageResult, result_of, to_xywh
@@ -101,8 +102,9 @@ class RetinaMetric(BaseMetric):
         if not results:
             raise UserError('There are no images to score.')
         scores = score(results, len(classes), self.ious, self.max_detections)
+        reading = Reading(**self.dataset_meta.get('reading', {}))
         self.evaluation = evaluation = Evaluation(
-            classes, list(results), scores, self.stored_thresholds, self.max_detections
+            classes, list(results), scores, self.stored_thresholds, self.max_detections, reading
         )
         if not scores.classes:
             message = 'These images have no labelled boxes, so AP is undefined (-1).'

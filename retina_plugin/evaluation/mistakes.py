@@ -108,7 +108,9 @@ class Review:
         labelled, found = self.labelled, self.found
         objects = self._by_class(~labelled.ignored)
         before = average_precision(found.labels, self.correct, self.wrong, objects)
-        after = {kind: self._ap_without(kind, objects) for kind in Kind if kind != Kind.MISSED}
+        after: dict[Kind, np.ndarray] = {
+            kind: self._ap_without(kind, objects) for kind in Kind if kind != Kind.MISSED
+        }
         left = objects - self._by_class(self.unfound(self.correct | self.wrong))
         ap = average_precision(found.labels, self.correct, self.wrong, left)
         after[Kind.MISSED] = np.where(left > 0, ap, 1)  # Missing a whole class costs all its AP.

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from retina_plugin.data.reading import Reading
 from retina_plugin.evaluation.counting import Count, count_errors
 from retina_plugin.evaluation.curves import DEFAULT_THRESHOLD, OperatingPoint
 from retina_plugin.evaluation.mistakes import Review
@@ -21,6 +22,7 @@ class Evaluation:
         classes: Every class's name, by label.
         stored_thresholds: The model's own score thresholds, for the classes that have one.
         max_detections: How many detections of a class counted in an image, if not all.
+        reading: How the images were read.
     """
 
     classes: Sequence[str]
@@ -28,6 +30,7 @@ class Evaluation:
     scores: Scores
     stored_thresholds: dict[str, float] = field(default_factory=dict)
     max_detections: int | None = None
+    reading: Reading = Reading()
 
     @property
     def summary(self) -> dict[str, float]:

@@ -122,14 +122,16 @@ def _check_nms(before: Detections, after: Detections, decoding: Decoding) -> Non
     _expect(not (among_kept > decoding.iou + _IOU).any(), 'the boxes that NMS keeps')
     if len(after) == decoding.max_detections:
         before = before.select(before.scores > after.scores[-1])
-    covered = _overlap(before, after, decoding) > decoding.iou - _IOU
+    # Two boxes with no area have no IoU, and either may or may not drop the other.
+    covered = ~(_overlap(before, after, decoding) <= decoding.iou - _IOU)
     covered &= before.scores[:, None] <= after.scores
     _expect(bool(covered.any(axis=1).all()), 'the boxes that NMS drops')
 
 
 def _overlap(first: Detections, second: Detections, decoding: Decoding) -> np.ndarray:
-    iou = box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes)).nan_to_num(1)
-    return iou.numpy() * (decoding.class_agnostic | (first.labels[:, None] == second.labels))
+    iou = box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes))
+    rivals = decoding.class_agnostic | (first.labels[:, None] == second.labels)
+    return np.where(rivals, iou.numpy(), 0)
 
 
 def _expect(holds: Any, what: str) -> None:

@@ -1,6 +1,5 @@
 """Checks that are too slow, or too much a matter of judgement, to run before every training."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
@@ -8,8 +7,9 @@ import numpy as np
 
 from retina_plugin.data import DataSet, Split
 from retina_plugin.data.findings import Findings
-from retina_plugin.data.images import read_image
 from retina_plugin.data.progress import progress
+from retina_plugin.data.raster import open_raster
+from retina_plugin.data.reading import Reading
 from retina_plugin.data.records import Kind
 from retina_plugin.data.splits import real_paths
 from retina_plugin.errors import UserError
@@ -45,9 +45,7 @@ def note_crowded_images(split: Split, name: str, max_per_img: int, findings: Fin
     findings.add_many('crowded_image', name, len(rows), examples)
 
 
-def note_copied_images(
-    data: DataSet, findings: Findings, bands: Sequence[int] | None = None
-) -> None:
+def note_copied_images(data: DataSet, findings: Findings, reading: Reading | None = None) -> None:
     """Decode every image, and note those that show the same picture as one in another split.
 
     One file that is listed in both is a quick check. An image that can't be decoded is an error,
@@ -56,7 +54,7 @@ def note_copied_images(
     # A 'test' that is not given is another name for all the images.
     names = ('train', 'val', 'test') if 'test' in data.given else ('train', 'val')
     splits = {name: data.splits[name] for name in names if name in data.splits}
-    pictures = {name: _pictures(split, name, bands, findings) for name, split in splits.items()}
+    pictures = {name: _pictures(split, name, reading, findings) for name, split in splits.items()}
     for (first, theirs), (second, ours) in combinations(pictures.items(), 2):
         listed = set(real_paths(splits[first]))
         rows = [row for row, path in enumerate(real_paths(splits[second])) if path not in listed]
@@ -67,13 +65,13 @@ def note_copied_images(
 
 
 def _pictures(
-    split: Split, name: str, bands: Sequence[int] | None, findings: Findings
+    split: Split, name: str, reading: Reading | None, findings: Findings
 ) -> dict[int, np.ndarray]:
     """The fingerprint of each image that can be decoded, by row."""
 
     def look(row: int) -> np.ndarray | UserError:
         try:
-            return fingerprint(overview(split, row, _OVERVIEW, bands))
+            return fingerprint(overview(split, row, _OVERVIEW, reading))
         except UserError as error:
             return error
 
@@ -93,7 +91,7 @@ def _pictures(
     return pictures
 
 
-def overview(split: Split, row: int, longest: int, bands: Sequence[int] | None) -> np.ndarray:
+def overview(split: Split, row: int, longest: int, reading: Reading | None) -> np.ndarray:
     """A reduced RGB copy of an image, which is not read whole if it is a large TIFF."""
     width, height = split.images.size[row].tolist()
-    return read_image(split.images.path[row], (width, height))
+    return open_raster(split.images.path[row], reading, (width, height)).overview(longest)

@@ -25,6 +25,8 @@ def check(
     *,
     config: StrPath | None = None,
     image_size: int | None = None,
+    tile: int | None = None,
+    bands: Sequence[int] | str | None = None,
     sample: int = SAMPLE,
     report: StrPath | None = None,
     sheet: StrPath | None = None,
@@ -35,7 +37,7 @@ def check(
     Args:
         data: A folder or annotation file, a list of them, or 'demo'.
         config: Whose input size, anchors and augmentation to try. By default, that of `train`.
-        image_size: The images' longer side, in pixels.
+        image_size, tile, bands: As for `train`.
         sample: At most this many training images, picked by seed, are matched to anchors.
         report: A folder to write `index.html` in.
         sheet: A JPEG or PNG file to draw augmented training samples in, if training can go ahead.

@@ -1,16 +1,21 @@
 """Everything that `retina check` finds out, as one value."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from mmengine import Config
 
+from retina_plugin.config.tiling import advise_tile, reading_of
 from retina_plugin.data import DataSet, Severity, Split
 from retina_plugin.data.checks import examine
+from retina_plugin.data.depth import survey
 from retina_plugin.data.findings import Findings
 from retina_plugin.data.joining import JoinedData
+from retina_plugin.data.reading import Reading
+from retina_plugin.data.windows import can_split_by_area
 from retina_plugin.errors import UserError
 from retina_plugin.inspection import audit
 from retina_plugin.inspection.anchor_fit import AnchorShapes, fit_anchors
@@ -42,6 +47,7 @@ class Checkup:
         findings: From the most to the least severe.
         anchors: None if there are no training boxes, or the config has no anchors to try.
         report, sheet: The files that were written, if any.
+        reading: The tile, bands and scaling that training would use.
     """
 
     data: DataSet
@@ -50,6 +56,7 @@ class Checkup:
     anchors: AnchorStudy | None
     report: Path | None = None
     sheet: Path | None = None
+    reading: Reading = Reading()
 
     def __repr__(self) -> str:
         return describe(self.as_dict(), self.findings)
@@ -120,21 +127,30 @@ def check_data(data: DataSet, cfg: Config, config_name: str, sample: int) -> Che
         UserError: An image is past the limit on pixels.
     """
     data.open_images(list(data.given))
-    findings = examine(data, ['train', 'val'])
+    reading = reading_of(cfg)
+    by_area = reading.tile and can_split_by_area(data)
+    findings = examine(data, [data.given_name('train')] if by_area else ['train', 'val'])
+    training = data.given.get(data.given_name('train'))
+    if training and not reading.scaling:
+        with suppress(UserError):  # Decoding the images names those whose bands are unsettled.
+            reading = reading.changed(scaling=survey(training.images.path, reading.bands))
     max_per_img = (cfg.model.get('test_cfg') or {}).get('max_per_img', 0)
     for name, split in data.given.items():
         audit.note_repeated_boxes(split, name, data.classes, findings)
-        if max_per_img > 0:
+        if max_per_img > 0 and not reading.tile:
             audit.note_crowded_images(split, name, max_per_img, findings)
-    audit.note_copied_images(data, findings)
+    audit.note_copied_images(data, findings, reading)
+    study = None
     try:
         matcher = Matcher(cfg)
     except UserError as error:  # Such a model can still be trained.
         findings.add('no_anchor_study', None, str(error))
-        return Checkup(data, config_name, findings, None)
-    if study := _study(data, cfg, matcher, sample):
-        _note_coverage(study, data.classes, findings)
-    return Checkup(data, config_name, findings, study)
+    else:
+        if training and (advice := advise_tile(training, matcher.rule)):
+            findings.add('shrunken_box', None, advice)
+        if study := _study(data, cfg, matcher, sample):
+            _note_coverage(study, data.classes, findings)
+    return Checkup(data, config_name, findings, study, reading=reading)
 
 
 def _study(data: DataSet, cfg: Config, matcher: Matcher, sample: int) -> AnchorStudy | None:

@@ -5,7 +5,6 @@ from enum import IntEnum
 from functools import lru_cache
 from math import ceil
 
-import mmcv
 import numpy as np
 import torch
 from mmdet.models.task_modules import anchor_inside_flags
@@ -15,6 +14,8 @@ from mmengine import Config
 from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData
 
+from retina_plugin.config.resizing import ResizeRule, rule_of_config
+from retina_plugin.config.tiling import reading_of
 from retina_plugin.data.cleaning import THIN
 from retina_plugin.data.progress import progress
 from retina_plugin.data.records import Kind, Split
@@ -74,38 +75,34 @@ class Matcher:
         threshold: The IoU that makes an anchor an object. None under adaptive matching.
 
     Raises:
-        UserError: The config has no anchors, or no IoU threshold for objects.
+        UserError: The config has no anchors, or no IoU threshold for objects, or reads tiles.
     """
 
     def __init__(self, cfg: Config, anchor_changes: dict | None = None) -> None:
+        if reading_of(cfg).tile:
+            raise UserError('Tiles are cut at random. --sheet draws some.')
         try:
             model = cfg.model
             anchors = {**model.bbox_head.anchor_generator, **(anchor_changes or {})}
             rules = model.train_cfg.assigner
             self.threshold = None if rules.get('adaptive_topk') else float(rules.pos_iou_thr)
-            pipeline = _innermost(cfg.test_dataloader.dataset).pipeline
         except AttributeError as error:
             raise UserError(
-                f'{cfg.filename} is not a config of a single-stage detector with anchors, an IoU '
-                f'assigner and a test pipeline: {error}.'
+                f'{cfg.filename} is not a config of a single-stage detector with anchors and an '
+                f'IoU assigner: {error}.'
             ) from None
         with DefaultScope.overwrite_default_scope('mmdet'):
             self.generator = TASK_UTILS.build(anchors)
             self._assigner = TASK_UTILS.build(model.train_cfg.assigner)
         self._border = model.train_cfg.get('allowed_border', -1)
         self._divisor = (model.get('data_preprocessor') or {}).get('pad_size_divisor', 1)
-        self._resize = _resize_step(cfg, pipeline)
+        self.rule = rule_of_config(cfg) or ResizeRule()
         self._anchors = lru_cache(8)(self._make_anchors)
 
     @property
     def input_size(self) -> str:
         """In words."""
-        if not self._resize:
-            return "each image's own size"
-        if 'scale' not in self._resize:
-            return f"{self._resize['scale_factor']} times each image's size"
-        width, height = np.broadcast_to(self._resize['scale'], 2)
-        return f'{"up to " * bool(self._resize.get("keep_ratio"))}{width} x {height}'
+        return self.rule.describe()
 
     def measure(self, split: Split, images: np.ndarray) -> Coverage:
         """Match the images in rows `images`."""
@@ -114,7 +111,7 @@ class Matcher:
         for image in progress('Matching anchors', images):
             rows = np.arange(split.starts[image], split.starts[image + 1])
             own_size = split.images.size[image]
-            size = self._resized(*own_size.tolist())
+            size = self.rule.size(*own_size.tolist())
             xyxy = split.boxes.xyxy[rows]
             boxes = (xyxy * np.tile(size / own_size, 2)).clip(0, np.tile(size, 2))
             ignored = split.boxes.kind[rows] != Kind.OBJECT
@@ -145,17 +142,6 @@ class Matcher:
         reach[owner[overlap >= (self.threshold or 0)].numpy()] = Reach.MATCHED
         return reach, owners
 
-    def _resized(self, width: int, height: int) -> tuple[int, int]:
-        if not self._resize:
-            return width, height
-        scale = self._resize.get('scale')
-        if scale is None:
-            scale = np.round(np.multiply((width, height), self._resize['scale_factor']))
-        size = tuple(int(side) for side in np.broadcast_to(scale, 2))
-        if self._resize.get('keep_ratio'):
-            size = mmcv.rescale_size((width, height), size)
-        return max(size[0], 1), max(size[1], 1)
-
     def _make_anchors(self, width: int, height: int) -> tuple[torch.Tensor, list[int]]:
         """The anchors that training uses, and how many of them each level has."""
         padded = [ceil(side / self._divisor) * self._divisor for side in (width, height)]
@@ -165,21 +151,3 @@ class Matcher:
             valid = torch.ones(len(level), dtype=torch.bool)
             levels.append(level[anchor_inside_flags(level, valid, (height, width), self._border)])
         return torch.cat(levels), [len(level) for level in levels]
-
-
-def _innermost(dataset: Config) -> Config:
-    while 'dataset' in dataset or 'datasets' in dataset:
-        dataset = dataset.get('dataset') or dataset['datasets'][0]
-    return dataset
-
-
-def _resize_step(cfg: Config, pipeline: list[dict]) -> dict | None:
-    for step in pipeline:
-        if 'Resize' in str(step['type']):
-            if str(step['type']).rpartition('.')[2] != 'Resize':
-                raise UserError(
-                    f"Can't tell the input size of {cfg.filename} from {step['type']}. "
-                    'Use Resize in its test pipeline.'
-                )
-            return {key: value for key, value in step.items() if value is not None}
-    return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from retina_plugin.data.images import read_image
+from retina_plugin.data.raster import open_raster
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation.columns import places_in_runs
 from retina_plugin.evaluation.mistakes import Kind
@@ -52,7 +52,7 @@ def chosen(rows: Rows) -> list[int]:
 
 def crops(rows: Rows) -> list[Crop]:
     """The chosen mistakes, in the order of errors.csv. Each image is opened once."""
-    picks, made = chosen(rows), {}
+    picks, made = chosen(rows), dict[int, Crop]()
     image_of = rows.mistakes.images.__getitem__
     for _, run in itertools.groupby(sorted(picks, key=image_of), image_of):
         here = {pick: rows[pick] for pick in run}
@@ -65,7 +65,7 @@ def crops(rows: Rows) -> list[Crop]:
 
 def _cut(rows: Rows, here: list[Row]) -> Iterator[Crop]:
     result = rows.evaluation.results[here[0].image]
-    pixels = read_image(result.path, result.size)
+    pixels = open_raster(result.path, rows.evaluation.reading, result.size)
     for row in here:
         x1, y1, x2, y2 = window = _window(row, pixels.shape[1::-1])
         picture = Image.fromarray(pixels[y1:y2, x1:x2])

@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 from PIL import Image
 
-from retina_plugin.data.images import read_image
 from retina_plugin.data.layout import first_bytes
+from retina_plugin.data.reading import Reading
 from retina_plugin.files import atomic_write
+from retina_plugin.inspection.audit import overview
 from retina_plugin.inspection.checkup import AnchorStudy, Checkup
 from retina_plugin.inspection.coverage import Reach
 from retina_plugin.inspection.wording import describe_setting, outcome_table, set_table, titles
@@ -55,7 +56,7 @@ def write_report(checkup: Checkup, folder: Path) -> Path:
             'setting': describe_setting(summary['anchors']),
             'outcome': outcome_table(summary['anchors']),
             'sizes': _plot_sizes(study),
-            'pictures': _worst_pictures(study, checkup.data.classes),
+            'pictures': _worst_pictures(study, checkup.data.classes, checkup.reading),
         }
     page = jinja2.Template(template, autoescape=True).render(
         **summary,
@@ -107,7 +108,7 @@ def _plot_sizes(study: AnchorStudy) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _worst_pictures(study: AnchorStudy, classes: list[str]) -> list[_Picture]:
+def _worst_pictures(study: AnchorStudy, classes: list[str], reading: Reading) -> list[_Picture]:
     split, rows, reach = study.split, study.coverage.rows, study.coverage.reach
     owners = split.boxes.image[rows]
     badness = np.bincount(owners, weights=reach**2)  # A box with no anchor counts as four.
@@ -125,13 +126,12 @@ def _worst_pictures(study: AnchorStudy, classes: list[str]) -> list[_Picture]:
         ]
         path, size = split.images.path[image], split.images.size[image].tolist()
         poor = int((reach[mine] != Reach.MATCHED).sum())
-        pictures.append(_Picture(path, size, _thumbnail(path, size), poor, boxes))
+        jpeg = _as_jpeg(overview(split, image, _PICTURE_SIZE, reading))
+        pictures.append(_Picture(path, size, jpeg, poor, boxes))
     return pictures
 
 
-def _thumbnail(path: str, size: list[int]) -> str:
-    picture = Image.fromarray(read_image(path, (size[0], size[1])))
-    picture.thumbnail((_PICTURE_SIZE, _PICTURE_SIZE))
+def _as_jpeg(pixels: np.ndarray) -> str:
     buffer = io.BytesIO()
-    picture.save(buffer, format='JPEG', quality=85)
+    Image.fromarray(pixels).save(buffer, format='JPEG', quality=85)
     return base64.b64encode(buffer.getvalue()).decode()

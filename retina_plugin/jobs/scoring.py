@@ -13,9 +13,10 @@ from mmengine.logging import print_log
 
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.build import build_config, scoring_config
-from retina_plugin.config.lookup import inner_datasets
+from retina_plugin.config.lookup import dicts_in, inner_datasets
 from retina_plugin.config.options import Options, flag
 from retina_plugin.data import load_data
+from retina_plugin.data.reading import Reading
 from retina_plugin.engine import data_checks, launch
 from retina_plugin.engine.hooks.best_model import flat_metrics, headline
 from retina_plugin.engine.running import running
@@ -25,7 +26,8 @@ from retina_plugin.files import Outputs, write_json
 from retina_plugin.inspection.error_page import write_errors
 from retina_plugin.modelfile.file import load_model, trained_image_size
 from retina_plugin.modelfile.weights import classes_in
-from retina_plugin.predict.onnx_score import evaluate_onnx
+from retina_plugin.predict.onnx_network import OnnxNetwork
+from retina_plugin.predict.onnx_score import LOADING, evaluate_onnx
 
 _REPORTS = ('pr_curves.png', 'confusion_matrix.png', 'errors.csv', 'errors.html')
 
@@ -66,7 +68,7 @@ def score(options: Options) -> Scored:
     checkpoint = load_checkpoint(model)
     options = replace(options, image_size=options.image_size or trained_image_size(checkpoint))
     base = None if options.config else scoring_config(load_model(model).config)
-    cfg = build_config(options, base, classes_in(checkpoint))
+    cfg = build_config(options, base, classes_in(checkpoint), Reading.of_checkpoint(checkpoint))
     data_checks.require_data(cfg, ('test',))
     with (
         running(cfg) as runner,
@@ -87,12 +89,14 @@ def _score_onnx(options: Options, model: str) -> Scored:
             raise UserError(f'{flag(name)} does not apply to an ONNX file.')
     if launch.detect_launcher(options.launcher) != 'none':
         raise UserError('An ONNX file is scored in one process. Leave out the launcher.')
-    cfg = build_config(options, None if options.config else scoring_config({}))
+    base = None if options.config else scoring_config({'test_pipeline': LOADING})
+    cfg = build_config(options, base, reading=OnnxNetwork(model, 'cpu').settings.reading)
     data_checks.require_data(cfg, ('test',))
     data_checks.preflight(cfg, ('test',))
     with _outputs(cfg, options) as to:
         dataset = cfg.test_dataloader.dataset.to_dict()
-        metrics, details = evaluate_onnx(model, dataset, cfg.work_dir, device=options.device)
+        how = dict(device=options.device, tile=options.tile, bands=options.bands)
+        metrics, details = evaluate_onnx(model, dataset, cfg.work_dir, **how)
         return _report(metrics, details, cfg, options, to)
 
 
@@ -122,6 +126,8 @@ def _report(
     path: Path | None,
 ) -> Scored:
     split = inner_datasets(cfg.test_dataloader.dataset)[0].split if options.data else None
+    if part := next((one['part'] for one in dicts_in(cfg.test_dataloader) if 'part' in one), None):
+        split = part  # Of the one image's area.
     if path is None:
         return Scored({}, split, Path(cfg.work_dir))
     scores = flat_metrics(metrics)

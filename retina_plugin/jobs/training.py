@@ -10,6 +10,8 @@ from mmengine.runner import Runner
 from retina_plugin.config.build import build_config
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.config.options import Options
+from retina_plugin.config.sizing import fit_epochs
+from retina_plugin.config.tiling import reading_of
 from retina_plugin.data.findings import printable
 from retina_plugin.engine import data_checks
 from retina_plugin.engine.hooks.best_model import BestModelHook, headline, metric_named
@@ -49,8 +51,11 @@ def fit(options: Options) -> Trained:
     base = recipe_for(options.load_from) if options.load_from and not options.config else None
     cfg = build_config(options, base)
     data_checks.require_data(cfg, ('train', 'val'))
-    folder = Path(cfg.work_dir)
+    folder, reading = Path(cfg.work_dir), reading_of(cfg)
+    choices = fit_epochs(cfg, options), reading and reading.describe()
     with running(cfg) as runner:
+        for choice in filter(None, choices):
+            runner.logger.info(choice)
         runner.train()
     best = next((hook.best for hook in hooks_of(runner, BestModelHook)), None)
     if best is None:

@@ -38,6 +38,7 @@ class PriorBiasInit:
         bias = head.prior_bias()
         # A softmax head has one more channel, for background.
         bias = nn.functional.pad(bias, (0, head.cls_out_channels - len(bias)))
+        assert head.retina_cls.bias is not None
         with torch.no_grad():
             head.retina_cls.bias.copy_(bias.repeat(head.num_base_priors))
 

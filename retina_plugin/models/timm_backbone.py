@@ -36,6 +36,8 @@ class TimmBackbone(BaseModule):
         UserError: timm is not installed, or has no such network that can serve.
     """
 
+    is_init: bool
+
     def __init__(
         self,
         name: str,

@@ -35,7 +35,8 @@ def check_against_reference(implementation: Callable[..., Tensor], device: torch
         labels = torch.randint(21, (4, 131), generator=draw).clamp(max=7)
         given = labels, *torch.rand(2, 4, 131, generator=draw)
         outcomes = []
-        for function, x in ((implementation, logits.to(device)), (reference_sum, logits.double())):
+        functions: list[Callable[..., Tensor]] = [implementation, reference_sum]
+        for function, x in zip(functions, (logits.to(device), logits.double())):
             loss = function(x.requires_grad_(), *(t.to(x.device) for t in given), 0.0, Focal())
             outcomes.append([loss.detach(), *torch.autograd.grad(loss, x)])
     for name, found, wanted in zip(('loss', 'gradient'), *outcomes):

@@ -176,7 +176,7 @@ def _predictions(
     def noted(view: View) -> Any:
         source, frame, image = view
         picture = backdrop(image, 1 if frame else MIN_SIDE) if drawing else None
-        kept = dict(frame=frame, backdrop=picture, pixels=image if cropping else None)
+        kept: dict = dict(frame=frame, backdrop=picture, pixels=image if cropping else None)
         waiting.append(partial(writers.Prediction, source, image.shape[1], image.shape[0], **kept))
         return image
 

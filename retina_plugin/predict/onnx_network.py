@@ -111,5 +111,5 @@ class OnnxNetwork:
     def _run_fixed(self, image: np.ndarray) -> Detections:
         (found,) = run_session(self.session, [self.padded(image)])
         corner = np.array(image.shape[1::-1], np.float32)
-        found = found.select((found.boxes[:, :2] < corner).all(axis=1))
+        found = found.select(np.asarray((found.boxes[:, :2] < corner).all(axis=1)))
         return replace(found, boxes=np.minimum(found.boxes, np.tile(corner, 2)))

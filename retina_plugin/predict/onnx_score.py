@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from mmdet.registry import DATASETS
 from mmengine import ConfigDict
 from mmengine.registry import DefaultScope
@@ -15,9 +14,10 @@ from retina_plugin.evaluation import RetinaMetric
 from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.predict.detector import Detector
 from retina_plugin.predict.onnx_network import OnnxNetwork
+from retina_plugin.predict.tiles import detect_sample
 from retina_plugin.predict.torch_network import PathLike
 
-_META_KEYS = ('img_id', 'img_path', 'ori_shape', 'instances', 'unlabelled_classes')
+LOADING = [dict(type='LoadImageFromFile')]
 
 
 def evaluate_onnx(
@@ -43,11 +43,11 @@ def score_onnx(
 
 
 def build_dataset(dataset_cfg: Mapping[str, Any], classes: Sequence[str]) -> Any:
-    """The data set, labelled with `classes`. It only loads: resizing follows the file's rule."""
+    """The data set, labelled with `classes`. It only lists: the detector reads the images."""
     config = ConfigDict(ConfigDict(dataset_cfg).to_dict())
-    pipeline = [dict(type='LoadImageFromFile'), dict(type='PackDetInputs', meta_keys=_META_KEYS)]
     for each in inner_datasets(config):
-        each.update(metainfo=dict(classes=tuple(classes)), pipeline=pipeline, test_mode=True)
+        each.update(metainfo=dict(classes=tuple(classes)), test_mode=True)
+        each['pipeline'] = each.get('pipeline', [])[:1]
     with DefaultScope.overwrite_default_scope('mmdet'):
         return DATASETS.build(config)
 
@@ -58,13 +58,14 @@ def score_dataset(
     """Score the file on what `build_dataset` gave."""
     detector = Detector(path, threshold='all', batch_size=1, **options)
     metric = RetinaMetric(report_dir=report_dir)
-    metric.dataset_meta, metric.stored_thresholds = dataset.metainfo, detector.sure
+    metric.dataset_meta = dict(dataset.metainfo, reading=detector.reading.as_dict())
+    metric.stored_thresholds = detector.sure
     for index in progress('Scoring', range(len(dataset))):
-        item = dataset[index]
-        image = torch.flip(item['inputs'], [0]).permute(1, 2, 0).numpy()  # BGR planes to RGB.
-        (found,) = detector.stream([image])
+        info = dataset.get_data_info(index)
+        found = detect_sample(detector, info)
         predicted = dict(bboxes=found.boxes, scores=found.scores, labels=found.labels)
-        metric.process(None, [item['data_samples'].to_dict() | dict(pred_instances=predicted)])
+        shape = info['height'], info['width']
+        metric.process(None, [dict(info, ori_shape=shape, pred_instances=predicted)])
     figures = metric.evaluate(len(dataset))
     assert metric.evaluation is not None
     return figures, metric.evaluation

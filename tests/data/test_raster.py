@@ -109,8 +109,8 @@ def test_one_scaling_comes_from_all_the_training_images(tmp_path, dtype):
     marked = dim.copy()
     marked[:30] = 30000
     paths = [
-        by_gdal(tmp_path / 'dim.tif', marked, nodata=30000, endianness='big'),
-        by_gdal(tmp_path / 'bright.tif', bright, compress='deflate'),
+        by_gdal(tmp_path / 'dim.tif', marked, nodata=30000),
+        by_gdal(tmp_path / 'bright.tif', bright, compress='deflate', endianness='big'),
         by_gdal(tmp_path / 'bytes.tif', noise()),
     ]
     low, high = scaling = survey(paths, None)

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 from helpers.deploy import picture
@@ -21,7 +23,9 @@ def test_a_huge_file_gives_the_pixels_that_pillow_displays(tmp_path, name, mode,
     exif = Image.Exif()
     exif[0x0112] = orientation
     Image.fromarray(picture(0, 40, 600)).convert(mode).save(tmp_path / name, exif=exif)
-    expected = ImageOps.exif_transpose(Image.open(tmp_path / name)).convert('RGB')
+    # From bytes, as Pillow scrambles a turned grey TIFF when it maps the file.
+    opened = Image.open(io.BytesIO((tmp_path / name).read_bytes()))
+    expected = ImageOps.exif_transpose(opened).convert('RGB')
     np.testing.assert_array_equal(pixels.as_rgb(tmp_path / name), expected)
 
 

@@ -154,7 +154,7 @@ class _Layer:
         field = asked if asked in present else next(filter(None, map(folded.get, wanted)), None)
         if not field and wanted != ['none'] and (others or (asked and self.properties)):
             raise UserError(
-                f'{self.file} has no property called {" or ".join(wanted[:1] + wanted[3:5])}. It '
+                f'{self.file} has no property called {" or ".join([wanted[0], *wanted[3:5]])}. It '
                 f'has: {", ".join(present[:30])}. Name the one with the class with --class-field, '
                 'or give --class-field none if there is only one class.'
             )

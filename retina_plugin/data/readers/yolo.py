@@ -154,9 +154,8 @@ def _read_split(
     draft.declares_classes = True
     labels = {id: draft.label(name) for id, name in names.items()}
     uses = Counter(names.values())
-    for id, name in names.items():
-        if uses[name] > 1:
-            source.findings.add('merged_class', split, f'{name!r}, id {id}')
+    merged = [f'{name!r}, id {id}' for id, name in names.items() if uses[name] > 1]
+    source.findings.add_many('merged_class', split, len(merged), merged)
     for image in progress(f'Reading {split} labels', images):
         file = files.get(image)
         row = draft.add_image(str(image), str(file or image))

@@ -19,6 +19,7 @@ class ProgressHook(Hook):
 
     def __init__(self) -> None:
         self._bar: tqdm | None = None
+        self._what = ''
 
     def before_run(self, runner: Runner) -> None:
         for handler in runner.logger.handlers:
@@ -53,8 +54,9 @@ class ProgressHook(Hook):
         self._show('Scoring', batch_idx + 1, len(runner.test_dataloader))
 
     def _show(self, what: str, done: int, total: int, note: str = '') -> None:
-        if self._bar is None or self._bar.desc != what:
+        if self._bar is None or self._what != what:
             self.release()
+            self._what = what
             self._bar = progress(what, total=total, initial=done, leave=False, bar_format=_LAYOUT)
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(done - self._bar.n)
