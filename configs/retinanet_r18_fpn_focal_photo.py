@@ -2,8 +2,6 @@
 _base_ = './retinanet_r18_fpn_focal.py'
 
 model = dict(
-    type='FastRetinaNet',  # Channels-last.
-    compile_convs=False,  # The run is too short to repay compiling.
     backbone=dict(frozen_stages=1, norm_eval=False),
     neck=dict(out_channels=96, add_extra_convs='on_output'),
     bbox_head=dict(

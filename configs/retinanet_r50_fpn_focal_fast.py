@@ -2,7 +2,7 @@
 _base_ = './retinanet_r50_fpn_focal.py'
 
 model = dict(
-    type='FastRetinaNet',  # Channels-last, with compiled convolutions.
+    type='FastRetinaNet',  # Compiles the convolutions.
     data_preprocessor=dict(non_blocking=True),
 )
 optim_wrapper = dict(type='GuardedAmpOptimWrapper', optimizer=dict(fused=True))

@@ -13,6 +13,7 @@ COMMANDS = {
     'predict': ('predict', 'find objects in images and videos, and save the boxes and pictures'),
     'export': ('export', 'write a model as an ONNX file'),
     'import': ('import_weights', "turn another library's RetinaNet into a model.pth"),
+    'doctor': ('doctor', 'test this machine: versions, devices, correctness and speed'),
     'analyze': ('analyze', "draw the focal loss paper's figures for a model and its data"),
     'benchmark': ('benchmark', 'compare configs by size, speed, memory and AP'),
 }

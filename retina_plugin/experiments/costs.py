@@ -16,6 +16,7 @@ from mmengine.optim import build_optim_wrapper
 from torch.utils.flop_counter import FlopCounterMode
 
 from retina_plugin.config.lookup import class_counts, dicts_in, type_name
+from retina_plugin.config.resizing import rule_of_config
 from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.experiments.memory import peak_bytes
 from retina_plugin.experiments.synthetic import synthetic_batch
@@ -36,10 +37,12 @@ class Costs:
 
 def input_size(cfg: Config) -> tuple[int, int]:
     """The (height, width) of the largest landscape image that the test pipeline gives."""
-    for step in dicts_in(cfg.get('test_dataloader')):
-        if 'Resize' in type_name(step) and (scale := step.get('scale')):
-            return (scale, scale) if isinstance(scale, int) else (min(scale), max(scale))
-    return 800, 1333
+    rule = rule_of_config(cfg)
+    return (
+        (min(rule.scale), max(rule.scale))
+        if rule and rule.longer_side and rule.scale
+        else (800, 1333)
+    )
 
 
 def measure(cfg: Config, checkpoint: str | None, repeats: int) -> Costs:
@@ -51,7 +54,7 @@ def measure(cfg: Config, checkpoint: str | None, repeats: int) -> Costs:
         if checkpoint:
             model: Any = model_from_checkpoint(cfg, checkpoint).build()
         else:
-            model = _untrained(cfg)
+            model = untrained(cfg)
         model = model.to(device).eval()
         optimiser = build_optim_wrapper(model, copy.deepcopy(cfg.optim_wrapper))
     for group in optimiser.param_groups:
@@ -81,7 +84,7 @@ def measure(cfg: Config, checkpoint: str | None, repeats: int) -> Costs:
     )
 
 
-def _untrained(cfg: Config) -> Any:
+def untrained(cfg: Config) -> Any:
     """The model with fresh weights, so that nothing is downloaded."""
     settings = copy.deepcopy(cfg.model)
     for part in dicts_in(settings):

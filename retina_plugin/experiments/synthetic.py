@@ -23,6 +23,27 @@ def random_boxes(count: int, size: tuple[int, int], generator: torch.Generator) 
     return torch.stack([x, y, x + width, y + height], dim=1)
 
 
+def level_sizes(size: tuple[int, int]) -> list[tuple[int, int]]:
+    """The rows and columns of P3 to P7, for a (height, width) image."""
+    return [(-(-size[0] // stride), -(-size[1] // stride)) for stride in (8, 16, 32, 64, 128)]
+
+
+def head_inputs(size: tuple[int, int], images: int, boxes: int, classes: int, device: str) -> Any:
+    """Logits around the prior, box deltas, and what `loss_by_feat` takes after them."""
+    draw = torch.Generator(device).manual_seed(0)
+    logits, deltas = (
+        [
+            torch.randn(images, 9 * width, *cells, generator=draw, device=device)
+            for cells in level_sizes(size)
+        ]
+        for width in (classes, 4)
+    )
+    logits = [level.sub_(4.6).requires_grad_() for level in logits]
+    deltas = [level.mul_(0.1).requires_grad_() for level in deltas]
+    samples = [s.to(device) for s in synthetic_batch(images, size, boxes, classes)['data_samples']]
+    return logits, deltas, [s.gt_instances for s in samples], [s.metainfo for s in samples]
+
+
 def synthetic_batch(images: int, size: tuple[int, int], boxes: int, classes: int) -> dict[str, Any]:
     """Noise images with `boxes` objects each, as a data loader would give them."""
     generator = torch.Generator().manual_seed(0)

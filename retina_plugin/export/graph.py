@@ -1,6 +1,8 @@
 """Building the ONNX graph: the network and its decoding traced from PyTorch, then NMS."""
 
 import json
+import os
+import tempfile
 from typing import Any
 
 import torch
@@ -108,7 +110,8 @@ def build_graph(model: Any, settings: Settings, shape: Shape | None = None) -> A
     _refuse_unsupported(model, settings)
     decoding = settings.decoding
     names = CANDIDATES if settings.has_nms else OUTPUTS
-    proto = onnx.load_from_string(trace(_Traced(model, decoding.per_level).eval(), names, shape))
+    traced = trace(_Traced(model, decoding.per_level).eval(), names, shape)
+    proto = _with_sizes_folded(traced) if shape else onnx.load_from_string(traced)
     rows = decoding.per_level * model.bbox_head.prior_generator.num_levels
     if settings.has_nms:
         rows = min(rows, decoding.max_detections)
@@ -120,6 +123,21 @@ def build_graph(model: Any, settings: Settings, shape: Shape | None = None) -> A
     padding = {PAD_COLOR: json.dumps(_pad_color(model.data_preprocessor))} if shape else {}
     onnx.helper.set_model_props(proto, settings.to_metadata() | padding)
     onnx.checker.check_model(proto)
+    return proto
+
+
+def _with_sizes_folded(file: bytes) -> Any:
+    """The graph with all that follows from its input's shape worked out, as constants."""
+    runtime = require('onnxruntime')
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = path = os.path.join(folder, 'model.onnx')
+        runtime.InferenceSession(file, options, providers=['CPUExecutionProvider'])
+        proto = require('onnx').load(path)
+    # At this level it writes only standard operators, but lists every domain that it knows.
+    for unused in [each for each in proto.opset_import if each.domain]:
+        proto.opset_import.remove(unused)
     return proto
 
 

@@ -2,7 +2,7 @@
 
 from retina_plugin.models.assigner import IgnoreStateAssigner
 from retina_plugin.models.backbone import FoldedResNet
-from retina_plugin.models.detector import FastRetinaNet
+from retina_plugin.models.detector import ChannelsLastRetinaNet, FastRetinaNet
 from retina_plugin.models.head import PriorRetinaHead
 from retina_plugin.models.loss import CutoffFocalLoss
 from retina_plugin.models.ohem import OHEMAnchorMiner
@@ -10,6 +10,7 @@ from retina_plugin.models.timm_backbone import TimmBackbone
 from retina_plugin.models.torchvision_anchors import TorchvisionAnchors
 
 __all__ = [
+    'ChannelsLastRetinaNet',
     'CutoffFocalLoss',
     'FastRetinaNet',
     'FoldedResNet',
