@@ -8,7 +8,7 @@ model = dict(
         name='vit_small_patch14_dinov2',
         trained_blocks=4,
         tapped_blocks=(5, 8, 11),
-        init_cfg=dict(type='Pretrained', checkpoint='hf://timm/vit_small_patch14_dinov2.lvd142m'),
+        init_cfg=dict(type='Pretrained', checkpoint='hf://facebook/dinov2-small'),
     ),
     neck=dict(in_channels=[128, 1152, 1152], start_level=0),
 )

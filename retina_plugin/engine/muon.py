@@ -1,4 +1,4 @@
-"""`ConvMuon`: Muon (Jordan et al., 2024) for convolutions' weights, and AdamW for the rest."""
+"""`ConvMuon`: Muon (Jordan et al., 2024) for the layers' weights, and AdamW for the rest."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,16 +11,17 @@ from torch.optim import Optimizer
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Muon's polynomial: five rounds take (0.002, 1] to about 1.
 _ROUNDS = 5
+_FEWEST_ROWS = 32
 
 
-def orthogonalised(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Wide matrices with the same number of rows, each with its singular values moved to about 1.
+def orthogonalised(stacks: Sequence[Tensor]) -> list[Tensor]:
+    """(N, R, C) stacks of matrices that share R, with every singular value moved to about 1.
 
     This is the Newton-Schulz iteration, run on X X^T in place of X. For a 3 x 3 convolution that
-    is a ninth of the size, which matters on a CPU.
+    is at most a ninth of the size, which matters on a CPU.
     """
     a, b, c = _QUINTIC
-    gram = torch.stack([matrix @ matrix.T for matrix in matrices])
+    gram = torch.cat([stack @ stack.mT for stack in stacks])
     size = gram.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None] + 1e-24
     eye = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     gram, mix = gram / size, eye * size.rsqrt()
@@ -29,19 +30,20 @@ def orthogonalised(matrices: Sequence[Tensor]) -> list[Tensor]:
         mix = factor @ mix
         if done < _ROUNDS:
             gram = factor @ gram @ factor
-    return [left @ matrix for left, matrix in zip(mix, matrices)]
+    return [left @ stack for left, stack in zip(mix.split([*map(len, stacks)]), stacks)]
 
 
 @OPTIMIZERS.register_module()
 class ConvMuon(Optimizer):
-    """Steps each weight matrix equally far in all its directions, so it learns in fewer steps.
+    """Moves a layer's weights equally far in all their directions, so it learns in fewer steps.
 
-    Biases, norms and matrices with few rows, such as a head's outputs, take AdamW's step.
+    Biases, norms and layers with under 32 outputs take AdamW's step.
 
     Args:
-        lr: AdamW's rate. A matrix's step has a root mean square of `lr * gain`.
-        momentum: For the matrices.
-        sides: The range of a matrix's shorter side. A parameter group may set its own.
+        lr: AdamW's rate. A layer's step has a root mean square of about `lr * gain`.
+        momentum: For the layers.
+        block: A layer's outputs are taken at most this many at a time, which bounds the cost.
+            A parameter group with `block=0` takes AdamW's step.
     """
 
     def __init__(
@@ -49,28 +51,29 @@ class ConvMuon(Optimizer):
         params: Iterable[Any],
         lr: float = 1e-3,
         weight_decay: float = 0.05,
-        gain: float = 0.2,
+        gain: float = 0.5,
         momentum: float = 0.9,
-        sides: tuple[int, int] = (32, 512),
+        block: int = 128,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
         settings = dict(lr=lr, weight_decay=weight_decay, gain=gain, momentum=momentum)
-        super().__init__(params, dict(settings, sides=sides, betas=betas, eps=eps))
+        super().__init__(params, dict(settings, block=block, betas=betas, eps=eps))
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Update the parameters that have gradients."""
         for group in self.param_groups:
-            least, most = group['sides']
-            by_side: dict[int, list[Tensor]] = defaultdict(list)
+            by_rows: dict[int, list[Tensor]] = defaultdict(list)
             for param in group['params']:
                 if param.grad is not None:
-                    side = min(len(param), param[0].numel()) if param.dim() > 1 else 0
-                    by_side[side if least <= side <= most else 0].append(param)
-            for side, params in by_side.items():
+                    by_rows[_block_rows(param, group['block'])].append(param)
+            for rows, params in by_rows.items():
                 torch._foreach_mul_(params, 1 - group['lr'] * group['weight_decay'])
-                (self._muon if side else self._adam)(params, group)
+                if rows:
+                    self._muon(params, group, rows)
+                else:
+                    self._adam(params, group)
 
     def _kept(self, params: list[Tensor], name: str) -> list[Tensor]:
         for param in params:
@@ -78,19 +81,17 @@ class ConvMuon(Optimizer):
                 self.state[param][name] = torch.zeros_like(param)
         return [self.state[param][name] for param in params]
 
-    def _muon(self, params: list[Tensor], group: dict[str, Any]) -> None:
+    def _muon(self, params: list[Tensor], group: dict[str, Any], rows: int) -> None:
         grads: Any = [param.grad for param in params]
         means = self._kept(params, 'exp_avg')
         torch._foreach_lerp_(means, grads, 1 - group['momentum'])
-        ahead = torch._foreach_lerp(grads, means, group['momentum'])  # Nesterov's.
-        # Columns are taken in the order that they lie in memory, so that nothing is copied.
-        rows = [
-            each.as_strided((len(each), each[0].numel()), (each[0].numel(), 1)) for each in ahead
-        ]
-        wide = [each if len(each) <= each.shape[1] else each.T for each in rows]
-        for matrix, step in zip(wide, orthogonalised(wide)):
-            torch.mul(step, matrix.shape[1] ** 0.5, out=matrix)
-        torch._foreach_add_(params, ahead, alpha=-group['lr'] * group['gain'])
+        steps = torch._foreach_lerp(means, grads, 1 - group['momentum'])  # Nesterov's.
+        # The order of the columns changes nothing, so they are taken as they lie in memory.
+        flat = (step.as_strided((step.numel(),), (1,)) for step in steps)
+        stacks = [each.view(len(step) // rows, rows, -1) for each, step in zip(flat, steps)]
+        for stack, even in zip(stacks, orthogonalised(stacks)):
+            torch.mul(even, max(stack.shape[1:]) ** 0.5, out=stack)
+        torch._foreach_add_(params, steps, alpha=-group['lr'] * group['gain'])
 
     def _adam(self, params: list[Tensor], group: dict[str, Any]) -> None:
         grads: Any = [param.grad for param in params]
@@ -106,3 +107,10 @@ class ConvMuon(Optimizer):
         spreads = torch._foreach_sqrt(squares)
         torch._foreach_add_(spreads, group['eps'])
         torch._foreach_addcdiv_(params, means, spreads, rates)
+
+
+def _block_rows(param: Tensor, most: int) -> int:
+    """How many outputs make one matrix, or 0 for AdamW's step."""
+    if param.dim() < 2 or param.stride(0) * len(param) != param.numel():
+        return 0
+    return next((rows for rows in range(most, _FEWEST_ROWS - 1, -1) if len(param) % rows == 0), 0)

@@ -15,6 +15,19 @@ from retina_plugin.errors import UserError
 _STRIDES = [8, 16, 32]
 _TOKEN = 16  # Image pixels to a transformer's token, whatever its patch size.
 
+# Parts of the names in transformers' DINOv2, and what timm calls them.
+_DINOV2_NAMES = {
+    'embeddings.cls_token': 'cls_token',
+    'embeddings.position_embeddings': 'pos_embed',
+    'embeddings.patch_embeddings.projection': 'patch_embed.proj',
+    'encoder.layer': 'blocks',
+    'attention.attention.query': 'attn.qkv',
+    'attention.output.dense': 'attn.proj',
+    'layer_scale': 'ls',
+    'lambda1': 'gamma',
+    'layernorm': 'norm',
+}
+
 
 @MODELS.register_module()
 class TimmBackbone(BaseModule):
@@ -31,6 +44,7 @@ class TimmBackbone(BaseModule):
         stem_channels: For a transformer, the width of each half of the stride 8 map.
         options: Further arguments of `timm.create_model`, such as `drop_path_rate`.
         init_cfg: `dict(type='Pretrained', checkpoint='hf://timm/NAME.TAG')`, or a local file.
+            DINOv2's weights may also be Meta's own, such as 'hf://facebook/dinov2-small'.
 
     Raises:
         UserError: timm is not installed, or has no such network that can serve.
@@ -100,7 +114,7 @@ class TimmBackbone(BaseModule):
         source = (self.init_cfg or {}).get('checkpoint')
         if source and not self.is_init:
             given = load_checkpoint(source)
-            given, own = given.get('state_dict', given), self.net.state_dict()
+            given, own = _as_timm(given.get('state_dict', given)), self.net.state_dict()
             if wrong := [k for k in own if k not in given or given[k].shape != own[k].shape]:
                 raise UserError(
                     f"{source} does not hold timm's weights for {self.name}: {len(wrong)} tensors "
@@ -143,3 +157,18 @@ class TimmBackbone(BaseModule):
                 taps.append(net.norm(x[:, net.num_prefix_tokens :]))
         tokens = torch.cat(taps, dim=2)
         return tokens.reshape(-1, rows, columns, self.out_channels[1]).permute(0, 3, 1, 2)
+
+
+def _as_timm(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """DINOv2's weights under timm's names, if they have transformers'. Others are unchanged."""
+    if 'embeddings.position_embeddings' not in weights:
+        return weights
+    renamed = {}
+    for name, value in weights.items():
+        if '.query.' in name:
+            parts = (name.replace('query', part) for part in ('query', 'key', 'value'))
+            value = torch.cat([weights[part] for part in parts])
+        for theirs, ours in _DINOV2_NAMES.items():
+            name = name.replace(theirs, ours)
+        renamed[name] = value
+    return renamed
