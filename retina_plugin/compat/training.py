@@ -1,10 +1,15 @@
 """Fault: resuming and saving a run take state and methods that MMEngine and torch keep private."""
 
+import math
+import time
+from functools import cache
 from typing import Any
 
 import torch
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
+
+_WORTHWHILE = 1.3  # Casting back and forth costs time too.
 
 
 def move_to(loop: Any, *, epoch: int | None = None, step: int | None = None) -> None:
@@ -44,13 +49,28 @@ def cpu_has_bfloat16() -> bool:
 
 
 def is_bfloat16_faster(device_type: str) -> bool:
-    """Whether the device has bfloat16 instructions. Others emulate them, or have none."""
+    """Whether the device has bfloat16 instructions that pay. Others emulate them, or have none."""
     if device_type == 'cpu':
         has_instructions = (
             torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         )
-        return has_instructions and cpu_has_bfloat16()
+        return has_instructions and cpu_has_bfloat16() and _bfloat16_gain() > _WORTHWHILE
     return device_type == 'cuda' and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+@cache
+def _bfloat16_gain() -> float:
+    """How many times faster a convolution is. Some CPUs' instructions are no faster at all."""
+    best = {torch.float32: math.inf, torch.bfloat16: math.inf}
+    for dtype in [*best] * 8:
+        images, weights = (
+            torch.ones(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+            for shape in ((4, 128, 40, 40), (128, 128, 3, 3))
+        )
+        start = time.thread_time()  # Not the wall clock, which other programs would stretch.
+        torch.conv2d(images, weights)
+        best[dtype] = min(best[dtype], time.thread_time() - start)
+    return best[torch.float32] / max(best[torch.bfloat16], 1e-9)
 
 
 class OpenCheckpointHook(CheckpointHook):

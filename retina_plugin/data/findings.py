@@ -35,7 +35,7 @@ KINDS: dict[str, tuple[Severity, str]] = {
     'overhanging_box': (_N, 'Boxes reach past the edge of their image and are kept'),
     'ignored_box': (_N, 'Crowd and difficult boxes are ignored in training and in scoring'),
     'scored_box': (_N, 'Boxes have a score below 1, which is their soft target'),
-    'unsure_box': (_W, "Boxes score 0.5 or less, so the loss's cutoff treats them as background"),
+    'unsure_box': (_W, 'Boxes score 0.5 or less, which a loss with cutoff=0.5 calls background'),
     'polygon': (_N, 'Polygons are read as the boxes around them'),
     'rotated_box': (_W, 'Rotated boxes are read as the upright boxes around them'),
     'missing_image': (_W, 'Left out images that were not found'),

@@ -55,6 +55,7 @@ class LoadOrientedImage(LoadImageFromFile):
             image = decode_file(path, _declared(results), self.color_type, backend)
         results['img'] = image.astype(np.float32) if self.to_float32 else image
         results['img_shape'] = results['ori_shape'] = image.shape[:2]
+        results.setdefault('scale_factor', (1.0, 1.0))  # Heads need it, though nothing resizes.
         return results
 
 

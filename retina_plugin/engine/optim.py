@@ -105,7 +105,7 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
     Args:
         loss_scale: 'dynamic', a fixed number, or `GradScaler`'s arguments. Only float16 uses it.
         dtype: 'float16' or 'bfloat16'. By default float16 on a GPU and bfloat16 on a CPU.
-            'auto' is bfloat16 on a device that has instructions for it, and else float32.
+            'auto' is bfloat16 on a device where that is faster, and else float32.
     """
 
     def __init__(

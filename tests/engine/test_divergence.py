@@ -128,9 +128,12 @@ def test_auto_precision_casts_only_where_that_is_faster(native, dtype):
 
 
 @pytest.mark.skipif(sys.platform != 'linux', reason='reads /proc')
-def test_native_bfloat16_is_what_the_processor_lists():
+@pytest.mark.parametrize('gain', [1.0, 2.0])
+def test_bfloat16_needs_instructions_that_the_processor_lists_and_that_pay(gain):
     flags = Path('/proc/cpuinfo').read_text().split()
-    assert is_bfloat16_faster('cpu') == ('avx512_bf16' in flags or 'amx_tile' in flags)
+    with mock.patch('retina_plugin.compat.training._bfloat16_gain', return_value=gain):
+        chosen = is_bfloat16_faster('cpu')
+    assert chosen == (gain > 1 and ('avx512_bf16' in flags or 'amx_tile' in flags))
 
 
 class HostReads(TorchDispatchMode):

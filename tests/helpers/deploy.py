@@ -93,3 +93,11 @@ def assert_same(found, expected):
     # Near-equal scores may come in either order.
     mine, theirs = (np.c_[each.boxes, each.labels, each.scores * 100] for each in (found, expected))
     assert np.abs(mine[:, None] - theirs).max(axis=2).min(axis=0).max() < 0.02
+
+
+def save_geotiff(path, crs, transform):
+    import rasterio
+
+    with rasterio.open(path, 'w', 'GTiff', 120, 90, 3, crs, transform, 'uint8') as file:
+        file.write(picture(0).transpose(2, 0, 1))
+    return path

@@ -48,7 +48,7 @@ def test_that_check_catches_stock():
         head.to('meta').loss(*batch_on('meta'))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
+@pytest.mark.gpu
 def test_cuda_gives_the_cpus_results_with_no_sync():
     x, batch = batch_on('cpu')
     expected = outcome(make_head(), batch, x)

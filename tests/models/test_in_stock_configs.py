@@ -115,7 +115,7 @@ def test_the_fast_config_is_one_graph_for_all_sizes():
     fast, _ = narrow('retinanet_r50_fpn_focal_fast', {**shallow, 'model.compile_convs': True})
     plain, _ = narrow('retinanet_r50_fpn_focal', shallow)
     fast.backend = backend
-    for images, size in [(2, (256, 256)), (2, (288, 416)), (3, (352, 160))]:
+    for images, size in [(2, (256, 256)), (2, (288, 416)), (3, (352, 160)), (1, (96, 128))]:
         assert_same(outcome(fast.train(), images, size), outcome(plain.train(), images, size))
     assert len(graphs) == 1
     assert fast.neck.fpn_convs[0].conv.weight.is_contiguous(memory_format=torch.channels_last)

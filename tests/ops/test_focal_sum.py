@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers.summed_loss import check_all
 
-from retina_plugin.ops import focal_blocks
+from retina_plugin.ops import focal_blocks, focal_sum
 from retina_plugin.ops.focal import Focal
 from retina_plugin.ops.focal_sum import focal_loss_sum, reference_sum
 
@@ -39,7 +39,7 @@ def test_a_retained_graph_gives_the_same_gradient_twice():
     assert torch.equal(torch.autograd.grad(loss, x)[0], first)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
+@pytest.mark.gpu
 def test_on_cuda():
     check_all(focal_loss_sum, 'cuda')
 
@@ -78,3 +78,20 @@ def test_kernel_builds(capability, backward, dtype, rich, tmp_path, monkeypatch)
     assert built.asm['cubin'] and f'sm_{capability}' in built.asm['ptx']
     pointer_steps = [line for line in built.asm['ttir'].splitlines() if 'tt.addptr' in line]
     assert any(f'!tt.ptr<{dtype.replace("fp", "f")}>, i64' in line for line in pointer_steps)
+
+
+@pytest.mark.parametrize('fault', ['loss', 'gradient'])
+def test_a_kernel_that_miscomputes_is_left_out_with_one_warning(monkeypatch, fault):
+    triton_side = pytest.importorskip('retina_plugin.ops.focal_triton')
+
+    def wrong(*given):
+        right = reference_sum(*given)
+        return right + 0.01 * (right.detach() if fault == 'loss' else right - right.detach())
+
+    check, card = focal_sum.check_against_reference, torch.device('cuda', 70 + len(fault))
+    monkeypatch.setattr(triton_side, 'kernel_sum', wrong)
+    monkeypatch.setattr(focal_sum, 'check_against_reference', lambda one, _: check(one, 'cpu'))
+    with pytest.warns(UserWarning, match=f"kernel's {fault} is wrong") as warned:
+        assert not focal_sum.has_kernel(card) and not focal_sum.has_kernel(card)
+    assert len(warned) == 1
+    check(focal_blocks.blockwise_sum, 'cpu')

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from helpers.deploy import picture, read_predictions, save_lively_model, save_picture
+from helpers.deploy import read_predictions, save_geotiff, save_lively_model, save_picture
 
 from retina_plugin.errors import UserError
 from retina_plugin.predict import save_predictions
@@ -17,12 +17,6 @@ NORTH_UP = Affine(0.1, 0, 404_000, 0, -0.1, 3_285_000)
 @pytest.fixture(scope='module')
 def model(tmp_path_factory):
     return save_lively_model(tmp_path_factory.mktemp('model') / 'model.pth')
-
-
-def save_geotiff(path, crs, transform):
-    with rasterio.open(path, 'w', 'GTiff', 120, 90, 3, crs, transform, 'uint8') as file:
-        file.write(picture(0).transpose(2, 0, 1))
-    return path
 
 
 def layer(model, image):

@@ -24,7 +24,9 @@ _IMAGE_FIELDS = ('file_name', 'image_path')
 _ROW_NUMBERS = {'id', 'fid', 'ogc_fid'}
 _ONE_CLASS = 'object'
 # EPSG:32617, urn:ogc:def:crs:EPSG::32617 and http://www.opengis.net/def/crs/EPSG/0/32617.
-_CODE = re.compile(r'(?:^|[:/])(EPSG|ESRI|IGNF|OGC)[:/](?:[\d.]*[:/])?(\w+)', re.IGNORECASE)
+_CODE = re.compile(
+    r'(?:^|[:/])(EPSG|ESRI|IGNF|OGC)[:/](?:[\d.]*[:/])?(?!def\b)(\w+)', re.IGNORECASE
+)
 
 
 def find(source: Source) -> list[Path]:

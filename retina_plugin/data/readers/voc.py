@@ -141,15 +141,17 @@ def _listed(source: Source, split: str, path: Path, files: list[Path]) -> Iterat
 def _parse(file: Path) -> Element:
     limits.refuse_large_file(file, limits.MAX_SMALL_FILE)
     try:
-        try:
-            root = ElementTree.parse(file).getroot()
-        except (ParseError, ValueError, LookupError):
-            # Editors keep a declaration such as GBK when they save the file as UTF-8.
-            with open_text(file) as text:
-                root = ElementTree.fromstring(text.read())
+        root = ElementTree.parse(file).getroot()
     except DefusedXmlException:
         raise UserError(f'{file} declares XML entities, which are refused. Remove them.') from None
+    except (ValueError, LookupError):
+        raise UserError(
+            f'{file} declares an encoding that cannot be read. Save it again as UTF-8, with '
+            'encoding="UTF-8" in its first line.'
+        ) from None
     except ParseError as error:
+        with open_text(file) as text:
+            text.read()  # If it is not UTF-8, that is the plainer message.
         raise UserError(f'{file} is not valid XML: {error}.') from None
     for element in root.iter():
         element.tag = element.tag.rpartition('}')[2].lower()

@@ -1,0 +1,91 @@
+"""Tiles, bands and deep values, from training to an exported file."""
+
+import numpy as np
+import pytest
+import tifffile
+from helpers.datasets import csv_text, found, write, write_image
+from helpers.deploy import assert_same
+from helpers.engine import average_precisions, read
+
+import retina_plugin as rp
+
+pytestmark = pytest.mark.filterwarnings('ignore:The cap of')
+BOXES = [('tree', x, y, x + 36, y + 36) for x in range(10, 280, 55) for y in (10, 70)]
+
+
+@pytest.fixture(scope='module')
+def survey(tmp_path_factory):
+    """One image of five 11-bit bands."""
+    folder = tmp_path_factory.mktemp('survey')
+    values = np.random.default_rng(0).integers(100, 400, (120, 300, 5), np.uint16)
+    for _, x1, y1, x2, y2 in BOXES:
+        values[y1:y2, x1:x2, 3] = 2000
+    tifffile.imwrite(folder / 'a.tif', values, photometric='minisblack', planarconfig='contig')
+    write(folder / 'boxes.csv', csv_text({'a': BOXES}).replace('.jpg', '.tif'))
+    return folder
+
+
+@pytest.fixture(scope='module')
+def tiled(project, survey, tmp_path_factory):
+    where = dict(data=survey, work_dir=tmp_path_factory.mktemp('tiled'))
+    return rp.train(project.config, **where, tile=64, bands='4,2,1')
+
+
+def test_five_bands_are_asked_about(project, survey, tmp_path):
+    assert '--bands 3,2,1' in found(rp.check(survey, tile=64).findings, 'cannot_train')
+    assert rp.check(survey, tile=64, bands=[4, 2, 1], sheet=tmp_path / 'sheet.jpg').can_train
+    with pytest.raises(rp.UserError, match='has 5 bands'):
+        rp.train(project.config, data=survey, work_dir=tmp_path, tile=64)
+
+
+def test_the_files_remember_how_to_read_images(tiled, survey, tmp_path):
+    values = tifffile.imread(survey / 'a.tif')[..., [3, 1, 0]]
+    exported = rp.export(tiled.model, tmp_path / 'model.onnx').path
+    detectors = [rp.Detector(file, threshold='all') for file in (tiled.model, exported)]
+    for detector in detectors:
+        assert (detector.reading.tile, detector.reading.bands) == (64, (4, 2, 1))
+        assert detector.reading.scaling == pytest.approx(np.percentile(values, [0.1, 99.9]), abs=2)
+    assert_same(*(detector(survey / 'a.tif') for detector in detectors))
+    assert read(tiled.model)['format_version'] == 2
+    assert 'scaled from 100 (black) to 2000' in next(tiled.work_dir.glob('*/*.log')).read_text()
+
+
+def test_scoring_needs_no_flag_and_keeps_to_the_held_out_area(tiled, survey, tmp_path):
+    exported = rp.export(tiled.model, tmp_path / 'model.onnx').path
+    for file in (tiled.model, exported):
+        scored = rp.evaluate(file, data=survey, work_dir=tmp_path / file.suffix[1:])
+        assert average_precisions(scored.metrics) == pytest.approx(
+            average_precisions(tiled.metrics), abs=0.002
+        )
+        (result,) = scored.details.results
+        assert scored.split == 'val' and result.truth.boxes[:, 0].tolist() == [230, 230]
+        assert result.boxes[:, 0].min() >= 220
+    whole = rp.evaluate(tiled.model, data=survey, split='all', work_dir=tmp_path / 'all')
+    (result,) = whole.details.results
+    assert len(result.truth.boxes) == len(BOXES) and len(result.boxes) > 30  # A tile's cap.
+
+
+def test_resuming_with_another_tile_is_refused(project, tiled, survey):
+    where = dict(data=survey, work_dir=tiled.work_dir, bands='4,2,1')
+    with pytest.raises(rp.UserError, match='Then: Images are read by tiles of 64 px'):
+        rp.train(project.config, **where, tile=96, resume=True)
+
+
+def test_check_advises_a_tile_where_objects_would_vanish(tmp_path):
+    scene = dict.fromkeys('ab', [('tree', 10, 10, 50, 50)])
+    for stem in scene:
+        write_image(tmp_path / f'{stem}.jpg', (3200, 100))
+    write(tmp_path / 'boxes.csv', csv_text(scene))
+    advice = found(rp.check(tmp_path).findings, 'shrunken_box')
+    assert '40 px across' in advice and 'leaves 8.0 px. Train with --tile 640' in advice
+    assert not found(rp.check(tmp_path, tile=640).findings, 'shrunken_box')
+
+
+def test_a_thin_strip_trains_and_predicts(project, tmp_path):
+    scene = dict.fromkeys('abc', [('tree', 10, 1, 500, 7)])
+    for stem in scene:
+        write_image(tmp_path / f'data/{stem}.jpg', (8000, 8))
+    write(tmp_path / 'data/boxes.csv', csv_text(scene))
+    run = rp.train(project.config, data=tmp_path / 'data', work_dir=tmp_path / 'run', epochs=1)
+    boxes = rp.Detector(run.model, threshold='all')(tmp_path / 'data/a.jpg').boxes
+    assert len(boxes) and (boxes <= [8000, 8, 8000, 8.01]).all()
