@@ -23,7 +23,7 @@ model = dict(
 train_pipeline = [
     dict(type='LoadImageFromFile'),
     dict(type='LoadAnnotations', with_bbox=True),
-    dict(type='RandomView', scale=(640, 640), crop_size=448),
+    dict(type='RandomView', scale=(640, 640), crop_size=320),
     dict(type='PackDetInputs'),
 ]
 test_pipeline = [
@@ -46,12 +46,19 @@ val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
 test_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
 tta_pipeline = None  # --tta flips only: stock's scales are for 800 px models.
 
-train_cfg = dict(max_epochs=14)
-auto_epochs = dict(epochs=14, images=450)  # Fewer images get more epochs, and more get fewer.
-optim_wrapper = dict(optimizer=dict(lr=1e-3), clip_grad=dict(max_norm=10))
+train_cfg = dict(max_epochs=20)
+auto_epochs = dict(epochs=20, images=450)  # Fewer images get more epochs, and more get fewer.
+optim_wrapper = dict(
+    type='GuardedAmpOptimWrapper',
+    dtype='auto',  # bfloat16 where that is faster.
+    optimizer=dict(type='ConvMuon', lr=1e-3),
+    # block=0 is AdamW's step. Muon's would move a rare class as far as a common one.
+    paramwise_cfg=dict(custom_keys={'retina_cls': dict(block=0)}),
+    clip_grad=dict(max_norm=10),
+)
 auto_scale_lr = dict(base_batch_size=4)
 param_scheduler = [
     dict(type='LinearLR', start_factor=0.04, by_epoch=False, begin=0, end=100),
-    dict(type='CosineAnnealingLR', by_epoch=True, begin=0, end=14, convert_to_iter_based=True),
+    dict(type='CosineAnnealingLR', by_epoch=True, begin=0, end=20, convert_to_iter_based=True),
 ]
 default_hooks = dict(logger=dict(interval=20))
