@@ -13,7 +13,7 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/retina train retinanet_r18_fpn_focal_small --data demo --image-size 256 --epochs 4 \
-		--work-dir $(DEMO) --cfg-options randomness.seed=0
+		--work-dir $(DEMO) --seed 0
 	$(BIN)/retina predict $(DEMO)/model.pth demo --out $(DEMO)/pictures
 
 lint: install

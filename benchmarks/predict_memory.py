@@ -1,13 +1,15 @@
-"""Memory of `retina predict`, over many images, a long video and one huge image. Linux only.
+"""Memory of `retina predict` over many images, a long video and one huge image. Linux only.
 
 python benchmarks/predict_memory.py many --images 10000
 python benchmarks/predict_memory.py video --frames 10000
 python benchmarks/predict_memory.py huge --side 20000
+python benchmarks/predict_memory.py tiff --side 30000    # trains on it too
 
 The model is tiny and untrained, so that what is measured is everything around it.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import resource
@@ -17,10 +19,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 import psutil
+import tifffile
 from mmengine import DefaultScope
 from mmengine.registry import MODELS
 from PIL import Image
 
+from retina_plugin import train
 from retina_plugin.cli.main import main as retina
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.flags import apply_image_size
@@ -106,9 +110,28 @@ def huge(folder, side):
     print(f'while tiling: {min(seen):.0f} to {max(seen):.0f} MiB; peak: {peak():.0f} MiB')
 
 
+def tiff(folder, side):
+    """One epoch by tiles, with its validation, and then `predict`."""
+    image, grey = folder / 'images' / 'a.tif', np.full((512, 512, 3), 90, np.uint8)
+    cv2.circle(grey, (256, 256), 20, (250, 200, 60), -1)
+    tiles = itertools.repeat(grey, (-(-side // 512)) ** 2)
+    layout = dict(shape=(side, side, 3), dtype='uint8', tile=(512, 512), compression='zstd')
+    tifffile.imwrite(image, tiles, bigtiff=True, photometric='rgb', **layout)
+    corners = itertools.product(range(236, side - 40, 512), repeat=2)
+    rows = [f'images/a.tif,{x},{y},{x + 40},{y + 40},dot\n' for x, y in corners]
+    (folder / 'boxes.csv').write_text(''.join(rows))
+    scratch = {'model.backbone.init_cfg': None, 'model.bbox_head.num_classes': 1}
+    where = dict(data=folder / 'boxes.csv', work_dir=folder / 'run', cfg_options=TINY | scratch)
+    run = train('retinanet_r18_fpn_focal_small', **where, tile=640, epochs=1)
+    print(f'the pixels: {3 * side * side / MIB:.0f} MiB; peak after training: {peak():.0f} MiB')
+    os.replace(run.model, folder / 'model.pth')
+    watched_predict(folder)
+    print(f'peak after predicting too: {peak():.0f} MiB')
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('case', choices=('many', 'video', 'huge'))
+    parser.add_argument('case', choices=('many', 'video', 'huge', 'tiff'))
     parser.add_argument('--images', type=int, default=10_000)
     parser.add_argument('--frames', type=int, default=10_000)
     parser.add_argument('--side', type=int, default=20_000)
@@ -122,7 +145,7 @@ def main():
         elif args.case == 'video':
             video(folder, args.frames)
         else:
-            huge(folder, args.side)
+            dict(huge=huge, tiff=tiff)[args.case](folder, args.side)
 
 
 if __name__ == '__main__':

@@ -1,7 +1,8 @@
 """Time ours beside stock MMDetection and torchvision, on whichever device is there.
 
 Contenders take turns, so that a busy moment hits them alike. Two untimed turns come first: one
-compiles and builds the optimiser's state, and one measures peak tensor memory.
+compiles and builds the optimiser's state, and one measures peak tensor memory. `retina doctor`
+checks that the fast paths are right on this device.
 """
 
 import argparse
@@ -73,8 +74,9 @@ def main():
     parser.add_argument('--repeats', type=int, default=20 if cases.DEVICE == 'cuda' else 3)
     parser.add_argument('--checkpoint', help='a model.pth trained with retinanet_r50_fpn_focal')
     parser.add_argument('--image', help='a picture of what it was trained on')
-    parser.add_argument('--amp', action='store_true', help='float16 steps for all, on a GPU')
-    parser.add_argument('--check', action='store_true', help='check the fast paths on a CPU too')
+    parser.add_argument(
+        '--amp', action='store_true', help='mixed precision in every contender step'
+    )
     parser.add_argument('--profile', action='store_true', help='list the slowest ops of ours')
     args = parser.parse_args()
     init_default_scope('mmdet')
@@ -83,9 +85,6 @@ def main():
     known = all_cases(args)
     if unknown := set(args.only) - set(known):
         parser.error(f'no case {sorted(unknown)}; there are {list(known)}')
-    if cases.DEVICE == 'cuda' or args.check:
-        cases.check_fast_paths()
-        print('Every fast path agrees with the reference.')
     if cases.DEVICE == 'cuda':
         print(f'{torch.cuda.get_device_name()}. With mmcv-lite, stock lacks its fused focal op.')
     print(f'torch {torch.__version__}, {cases.DEVICE}, {torch.get_num_threads()} threads\n')

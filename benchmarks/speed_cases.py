@@ -14,7 +14,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.catalog import load_config
 from retina_plugin.data.images import read_image
-from retina_plugin.experiments.synthetic import synthetic_batch
+from retina_plugin.experiments.synthetic import head_inputs, level_sizes, synthetic_batch
 from retina_plugin.modelfile.file import load_model
 
 from mmdet.registry import MODELS, TASK_UTILS  # isort: skip
@@ -46,23 +46,6 @@ def torchvision_detector(size, classes=80):
     return tv.RetinaNet(backbone, classes, min_size=size[0], max_size=size[1]).to(DEVICE)
 
 
-def level_sizes(size):
-    return [(-(-size[0] // stride), -(-size[1] // stride)) for stride in (8, 16, 32, 64, 128)]
-
-
-def head_inputs(size, images, boxes, classes):
-    """Logits around the prior, box deltas, and what `loss_by_feat` takes after them."""
-    torch.manual_seed(0)
-    logits, deltas = (
-        [torch.randn(images, 9 * width, *cells, device=DEVICE) for cells in level_sizes(size)]
-        for width in (classes, 4)
-    )
-    logits = [level.sub_(4.6).requires_grad_() for level in logits]
-    deltas = [level.mul_(0.1).requires_grad_() for level in deltas]
-    samples = [s.to(DEVICE) for s in synthetic_batch(images, size, boxes, classes)['data_samples']]
-    return logits, deltas, [s.gt_instances for s in samples], [s.metainfo for s in samples]
-
-
 def loss_and_grads(head, inputs):
     losses = head.loss_by_feat(*inputs)
     total = sum(losses['loss_cls']) + sum(losses['loss_bbox'])
@@ -70,7 +53,7 @@ def loss_and_grads(head, inputs):
 
 
 def loss(size, images=2, boxes=7, classes=80, peers=True):
-    inputs = logits, deltas, instances, _ = head_inputs(size, images, boxes, classes)
+    inputs = logits, deltas, instances, _ = head_inputs(size, images, boxes, classes, DEVICE)
     stock, ours = (
         detector(name, {'model.bbox_head.num_classes': classes}).bbox_head
         for name in ('stock', 'ours')
@@ -123,10 +106,12 @@ def assigner(size, boxes, with_stock=True):
 
 
 def step(size, amp, boxes=7, peers=True):
+    """With `peers`, stock and torchvision also get our memory layout, for a fair ratio."""
     batch = synthetic_batch(2, size, boxes, 80)
 
-    def mmdet_step(name):
-        model = detector(name)
+    def mmdet_step(name, changes=None):
+        model = detector(name, changes)
+        torch.manual_seed(0)
         model.init_weights()
         cfg = load_config(CONFIGS['ours' if name == 'stock' else name]).optim_wrapper
         guarded = '' if name == 'stock' else 'Guarded'
@@ -134,13 +119,18 @@ def step(size, amp, boxes=7, peers=True):
         optimiser = build_optim_wrapper(model.train(), cfg)
         return lambda: model.train_step(copy.deepcopy(batch), optimiser)
 
-    contenders = {name: mmdet_step(name) for name in CONFIGS}
+    # On a CPU the fast config adds only mixed precision, which `amp` settles for all.
+    names = CONFIGS if DEVICE == 'cuda' else ('stock', 'ours')
+    contenders = {name: mmdet_step(name) for name in names}
     if not peers:
         return contenders
-    model = torchvision_detector(size).train()
+    contenders['stock, channels-last'] = mmdet_step(
+        'stock', {'model.type': 'ChannelsLastRetinaNet'}
+    )
+    model = torchvision_detector(size).train().to(memory_format=torch.channels_last)
     model.backbone.body.load_state_dict(load_checkpoint(IMAGENET))
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
-    scaler = torch.amp.GradScaler(DEVICE, enabled=amp)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=amp and DEVICE == 'cuda')
 
     def torchvision_step():
         truth = [sample.gt_instances.to(DEVICE) for sample in batch['data_samples']]
@@ -152,7 +142,7 @@ def step(size, amp, boxes=7, peers=True):
         scaler.update()
         optimiser.zero_grad()
 
-    return {**contenders, 'torchvision': torchvision_step}
+    return {**contenders, 'torchvision, channels-last': torchvision_step}
 
 
 def inference(size, checkpoint, image, crowded):
@@ -195,45 +185,8 @@ def inference(size, checkpoint, image, crowded):
     torch.testing.assert_close(mine.scores[nearest], theirs.scores, rtol=0, atol=1e-4)
     print(f'{len(mine)} equal detections, {int((mine.scores > 0.5).sum())} of them above 0.5')
 
-    model = torchvision_detector(size).eval()  # Untrained, so it has no boxes to decode.
+    # Untrained, so it has no boxes to decode.
+    model = torchvision_detector(size).eval().to(memory_format=torch.channels_last)
     model.backbone.body.load_state_dict(load_checkpoint(IMAGENET))
     untrained = torch.no_grad()(lambda: model([canvas.to(DEVICE) / 255]))
     return {**contenders, 'torchvision, untrained': untrained}
-
-
-def check_fast_paths(size=(256, 320)):
-    """Hold every fast path on this device to the readable version, gradients included."""
-    off = {
-        'model.backbone.fold_bn': False,
-        'model.bbox_head.loss_cls.one_pass': False,
-        'model.bbox_head.sparse_box_tower': False,
-        'model.bbox_head.threshold_first': False,
-        'model.train_cfg.assigner.sparse': False,
-    }
-    plain, batch = detector('ours', off), synthetic_batch(2, size, 7, 80)
-    plain.init_weights()
-
-    def outcome(model):
-        model.load_state_dict(plain.state_dict())
-        data = model.train().data_preprocessor(copy.deepcopy(batch), True)
-        total = model.parse_losses(model(**data, mode='loss'))[0]
-        grads = torch.autograd.grad(total, [p for p in model.parameters() if p.requires_grad])
-        model.eval().bbox_head.test_cfg.score_thr = 0.01
-        with torch.no_grad():
-            scores = model.test_step(copy.deepcopy(batch))[0].pred_instances.scores
-        return total, torch.cat([grad.flatten() for grad in grads]), scores[:10]
-
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        expected = outcome(plain)
-        for name in list(CONFIGS)[1:]:
-            for found, wanted in zip(outcome(detector(name)), expected):
-                assert (found - wanted).norm() <= 5e-3 * wanted.norm(), name
-
-    logits, *rest = head_inputs(size, 2, 7, 80)
-    fast = detector('ours').bbox_head
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        for layout in (torch.contiguous_format, torch.channels_last):
-            inputs = [level.to(dtype, memory_format=layout) for level in logits], *rest
-            torch.testing.assert_close(
-                *(loss_and_grads(h, inputs) for h in (fast, plain.bbox_head))
-            )

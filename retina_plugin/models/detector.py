@@ -11,6 +11,7 @@ from mmdet.registry import MODELS
 from mmdet.structures import SampleList
 from torch import Tensor
 
+from retina_plugin.compat import narrow_convs
 from retina_plugin.ops.focal_sum import has_kernel
 
 
@@ -38,6 +39,7 @@ class ChannelsLastRetinaNet(RetinaNet):
         self.channels_last = channels_last
         if channels_last:  # Now, before DDP and the optimiser copy the weights' strides.
             self.to(memory_format=torch.channels_last)
+            narrow_convs.make_safe(self)
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         """The pyramid's feature maps."""
