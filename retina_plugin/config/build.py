@@ -88,6 +88,8 @@ def _prepare_training(cfg: Config, options: Options) -> None:
         raise UserError(f'{name} is a sweep. Run: retina benchmark {name} --train')
     if options.epochs:
         flags.apply_epochs(cfg, options.epochs)
+    if cfg.get('auto_epochs') and (options.epochs or 'max_epochs' in repr(options.cfg_options)):
+        cfg.merge_from_dict({'auto_epochs.epochs': 0})
     if options.augment:
         apply_augment(cfg, options.augment)
     if options.amp:

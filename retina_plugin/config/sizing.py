@@ -20,7 +20,7 @@ class AutoEpochs:
     """A run on n images lasts `epochs * (images / n) ** power` epochs, and at least `least`.
 
     So more data gets more steps, though fewer passes over it. It is validated about `validations`
-    times, whatever its length.
+    times, whatever its length. The length is left alone if `max_epochs` is not `epochs`.
     """
 
     epochs: int
@@ -36,7 +36,7 @@ class AutoEpochs:
 def fit_epochs(cfg: Config, options: Options) -> str | None:
     """Apply `auto_epochs`, and say in a sentence what was chosen.
 
-    A length or an interval stays if the options set it, or if a config has changed the recipe's.
+    An interval stays if the options set it, or if a config has changed it from 1.
 
     Raises:
         UserError: `auto_epochs` is not a dict of `AutoEpochs`' fields.
@@ -51,7 +51,7 @@ def fit_epochs(cfg: Config, options: Options) -> str | None:
         raise UserError(f'auto_epochs cannot be {given!r}: {error}') from None
     cfg.auto_epochs = None  # The config that is saved with the run repeats it as it is.
     sentence, asked = None, repr(options.cfg_options)
-    if not options.epochs and 'max_epochs' not in asked and loop.max_epochs == rule.epochs:
+    if loop.max_epochs == rule.epochs:
         apply_epochs(cfg, chosen)
         what = 'tile' if reading_of(cfg).tile else 'training image'
         sentence = (
