@@ -46,6 +46,7 @@ val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
 test_dataloader = dict(dataset=dict(pipeline=test_pipeline), **no_workers)
 tta_pipeline = None  # --tta flips only: stock's scales are for 800 px models.
 
+auto_window = True  # Large objects get smaller images or a larger window, so that they fit in it.
 train_cfg = dict(max_epochs=20)
 auto_epochs = dict(epochs=20, images=450)  # Fewer images get more epochs, and more get fewer.
 optim_wrapper = dict(

@@ -69,9 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = dict(vars(args))
-    options['class_thresholds'] = dict(options.pop('class_threshold'))
-    summary = save_predictions(**options)
+    summary = save_predictions(**vars(args))
     print(summary)
     return SOME_SKIPPED if summary.skipped or summary.broken else 0
 

@@ -16,7 +16,7 @@ from retina_plugin.cli.options import (
 )
 from retina_plugin.config import flags, overrides
 from retina_plugin.config.catalog import load_config
-from retina_plugin.config.options import Options
+from retina_plugin.config.options import LAUNCHERS, Options
 from retina_plugin.engine import running as engine
 
 
@@ -50,7 +50,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         '--launcher',
-        choices=('none', 'pytorch', 'slurm', 'mpi'),
+        choices=LAUNCHERS,
         default='none',
         help='what started a distributed job (torchrun is detected)',
     )

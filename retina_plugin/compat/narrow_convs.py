@@ -1,7 +1,8 @@
-"""Fault: oneDNN corrupts memory in the backward pass of a narrow, strided 1 x 1 convolution.
+"""Fault: on a CPU, oneDNN gets the backward pass of two small strided convolutions wrong.
 
-It happens on a CPU, in channels-last, when the input has fewer channels than a vector register
-holds. Picking the input's cells first gives the same result by another route.
+In channels-last, a 1 x 1 kernel corrupts memory if its input has fewer channels than a vector
+register holds. In bfloat16, a larger kernel gives garbage if its input is one cell across, as the
+top of the pyramid is for a small image. Each gets its result by another route here.
 """
 
 import torch
@@ -18,6 +19,14 @@ class _PickingConv2d(nn.Conv2d):
         return torch.conv2d(x[..., ::down, ::across], self.weight, self.bias, groups=self.groups)
 
 
+class _WideningConv2d(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and torch.is_autocast_enabled('cpu') and min(x.shape[2:]) == 1):
+            return super().forward(x)
+        with torch.autocast('cpu', enabled=False):
+            return super().forward(x.float()).to(x.dtype)
+
+
 def make_safe(model: nn.Module) -> None:
     """Change how those convolutions of `model` are computed. Its state dict stays the same."""
     for conv in model.modules():
@@ -28,3 +37,6 @@ def make_safe(model: nn.Module) -> None:
             and conv.in_channels // conv.groups < _VECTOR
         ):
             conv.__class__ = _PickingConv2d
+    for conv in getattr(model, 'neck', nn.Module()).modules():
+        if type(conv) is nn.Conv2d and conv.stride != (1, 1):
+            conv.__class__ = _WideningConv2d

@@ -1,12 +1,13 @@
 """From a run's options to its config. Every flag takes effect here, in the order written."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config
 
-from retina_plugin.config import flags, tiling
+from retina_plugin.config import flags, sizing, tiling
 from retina_plugin.config.augment import apply_augment
 from retina_plugin.config.catalog import DEFAULT_CONFIG, load_config
 from retina_plugin.config.lookup import dicts_in, inner_datasets, type_name
@@ -51,12 +52,18 @@ def build_config(
         _prepare_training(cfg, options)
 
     apply_overrides(cfg, options.cfg_options)
+    for loader in filter(
+        None, (cfg.get(f'{name}_dataloader') for name in ('train', 'val', 'test'))
+    ):
+        if loader.get('persistent_workers') and not loader.get('num_workers'):
+            loader['persistent_workers'] = False
     cfg.work_dir = options.work_dir or cfg.work_dir
     if options.model:
         tiling.read_for_testing(cfg, reading or Reading(), options.tile, options.bands)
         _finish_test(cfg, options)
     else:
         tiling.read_for_training(cfg, options.tile, options.bands)
+        sizing.fit_to_data(cfg, options)
         _finish_training(cfg, options)
     return cfg
 
@@ -88,8 +95,6 @@ def _prepare_training(cfg: Config, options: Options) -> None:
         raise UserError(f'{name} is a sweep. Run: retina benchmark {name} --train')
     if options.epochs:
         flags.apply_epochs(cfg, options.epochs)
-    if cfg.get('auto_epochs') and (options.epochs or 'max_epochs' in repr(options.cfg_options)):
-        cfg.merge_from_dict({'auto_epochs.epochs': 0})
     if options.augment:
         apply_augment(cfg, options.augment)
     if options.amp:
@@ -127,6 +132,12 @@ def _prepare_test(cfg: Config, options: Options, classes: Sequence[str]) -> None
     # Other data sets don't match labels by name. For them the runner reorders the head's rows.
     if classes and type_name(inner_datasets(cfg.test_dataloader.dataset)[0]) == 'RetinaDataset':
         flags.apply_classes(cfg, classes)
+    # MMDetection names each drawing as its image, in a new folder unless this leads out of it.
+    drawn = Path(
+        os.path.normpath(Path(options.work_dir or cfg.work_dir, 'TIME', options.show_dir or ''))
+    )
+    if options.show_dir and drawn.is_dir() and any(drawn.iterdir()):
+        raise UserError(f'--show-dir could overwrite the files in {drawn}. Give a new folder.')
     if options.show or options.show_dir:
         hooks = cfg.setdefault('default_hooks', {})
         drawing: dict[str, Any] = dict(draw=True, show=options.show, wait_time=options.wait_time)

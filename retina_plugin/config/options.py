@@ -10,6 +10,7 @@ from retina_plugin.data.options import DataOptions
 from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError, nearest
 
+LAUNCHERS = ('none', 'pytorch', 'slurm', 'mpi')
 _LEAST = {'epochs': 1, 'batch_size': 1, 'image_size': 1, 'seed': 0}
 
 
@@ -62,6 +63,8 @@ class Options:
             raise UserError(f'There is no option {name!r}.{nearest(name, [*keywords, *known])}')
         if isinstance(data := values.get('data'), list | tuple):
             values['data'] = data[0] if len(data) == 1 else list(data)
+        for name in values.keys() & {'work_dir', 'out', 'show_dir'}:
+            values[name] = os.path.expanduser(values[name])
         if 'device' in values:
             values['device'] = str(values['device'])
         reading = DataOptions(**{name: _plain(value) for name, value in data_options.items()})
@@ -76,6 +79,8 @@ class Options:
                 )
         if not isinstance(self.cfg_options, Mapping):
             raise UserError("cfg_options must be a dict, such as {'train_cfg.val_interval': 2}.")
+        if self.launcher not in LAUNCHERS:
+            raise UserError(f'--launcher is one of {", ".join(LAUNCHERS)}, not {self.launcher!r}.')
         Reading(self.tile, self.bands)
         needing = [*self.data_options.given(), *(['split'] if self.split else [])]
         if needing and self.data is None:

@@ -22,7 +22,7 @@ from retina_plugin.errors import UserError, nearest
 _RUN_KEYS = {*inspect.signature(Runner).parameters} | {
     *['activation_checkpointing', 'compile', 'efficient_conv_bn_eval', 'find_unused_parameters'],
     *['model_wrapper_cfg', 'runner_type', 'sync_bn', 'tta_model', 'tta_pipeline'],
-    *['auto_epochs', 'device', 'fit_warmup', 'image_size_flag'],
+    *['auto_epochs', 'auto_window', 'device', 'fit_warmup', 'image_size_flag'],
 }
 _LOADER = ' '.join([*inspect.signature(DataLoader.__init__).parameters, 'num_batch_per_epoch'])
 _HOOKS = 'checkpoint logger param_scheduler runtime_info sampler_seed timer visualization'
@@ -35,6 +35,8 @@ _SECTIONS = {
     'auto_scale_lr': 'enable base_batch_size',
     'env_cfg': 'cudnn_benchmark dist_cfg mp_cfg resource_limit',
     'dist_cfg': 'backend init_backend init_method port timeout',
+    'mp_cfg': 'mp_start_method opencv_num_threads',
+    'metainfo': 'classes palette category_ids',
     'clip_grad': 'max_norm norm_type clip_value error_if_nonfinite foreach',
     'nms': 'iou_threshold class_agnostic max_num method min_score offset score_threshold sigma '
     'split_thr',
@@ -43,6 +45,11 @@ _SECTIONS = {
 _FOR_BUILDERS = {
     *['type', '_delete_', '_scope_', 'constructor', 'convert_to_iter_based', 'paramwise_cfg'],
     *['priority', 'requires_grad'],
+}
+# A model's source names these, though not as keys of that dict.
+_NOT_IN = {
+    'train_cfg': {'alpha', 'gamma', 'max_per_img', 'nms', 'nms_pre', 'score_thr'},
+    'test_cfg': {'alpha', 'assigner', 'gamma', 'pos_weight'},
 }
 _KEY_IN_SOURCE = re.compile(r"""(?<=cfg\.)\w+|(?<=['"])\w+(?=['"])""")
 
@@ -91,13 +98,26 @@ def _check(cfg: Config, old: Any, path: list[str]) -> None:
                 raise UserError(
                     f'--cfg-options {".".join(path)}: {owner} has no setting {key!r}.{hint}'
                 )
+        if key == 'type' and _is_registered(old.get(key)) and not _is_registered(new[key]):
+            hint = nearest(new[key], (name for each in _registries() for name in each.module_dict))
+            raise UserError(
+                f'--cfg-options {".".join(path)}: no part is called {new[key]!r}.{hint}'
+            )
         new, old = new[key], old.get(key)
+
+
+def _is_registered(name: Any) -> bool:
+    """A class or a dotted name needs no registry."""
+    if not isinstance(name, str) or '.' in name:
+        return name is not None
+    return any(name in each.module_dict for each in _registries())
 
 
 def _why_unread(cfg: dict[str, Any], name: str) -> str:
     used = {key: value for key, value in cfg.items() if key in _RUN_KEYS}
-    hint = _deeper(used, name) or nearest(name, _RUN_KEYS) * (name not in cfg)
-    hint = hint or _deeper(used, name.rpartition('_')[2]) or _deeper(used, f'max_{name}')
+    hint = _deeper(used, name) or _deeper(used, f'max_{name}')
+    hint = hint or nearest(name, _RUN_KEYS) * (name not in cfg)
+    hint = hint or _deeper(used, name.rpartition('_')[2])
     if name in cfg:
         return f'{name} was used when the config was loaded, and nothing reads it later.{hint}'
     return f'a config has no setting {name!r}.{hint}'
@@ -117,11 +137,17 @@ def _keys_read(cfg: Config, part: Mapping[str, Any], path: list[str]) -> set[str
         if 'type' in part:
             each = [_parameters(kind) for kind in _classes_named(part)]
             return None if not each or None in each else set().union(*filter(None, each))
+        if path[-2:-1] == ['custom_keys']:  # Any other key is the optimiser's, for this group.
+            return {
+                'lr_mult',
+                'decay_mult',
+                *(_keys_read(cfg, cfg.optim_wrapper.optimizer, ['']) or ()),
+            }
         if path[-1] == 'paramwise_cfg':
             constructor = cfg.optim_wrapper.get('constructor', 'DefaultOptimWrapperConstructor')
             return _keys_in_source([dict(type=constructor)])
         if path[0] == 'model' and {'train_cfg', 'test_cfg'} & {*path}:
-            return _keys_in_source(dicts_in(cfg.model))
+            return _keys_in_source(dicts_in(cfg.model)) - _NOT_IN.get(path[-1], set())
     except (OSError, TypeError):  # A part that was defined in a notebook has no source.
         pass
     return None
@@ -136,12 +162,15 @@ def _keys_in_source(parts: Iterable[Mapping[str, Any]]) -> set[str]:
     return set(_KEY_IN_SOURCE.findall(source))
 
 
-def _classes_named(part: Mapping[str, Any]) -> list[type]:
-    found = []
+def _registries() -> Iterator[Registry]:
     for own in vars(registry).values():
         if isinstance(own, Registry) and own.scope == 'mmdet':
             own.import_from_location()
-            found += [each.module_dict.get(type_name(part)) for each in (own, own.parent or own)]
+            yield from (own, own.parent or own)
+
+
+def _classes_named(part: Mapping[str, Any]) -> list[type]:
+    found = (each.module_dict.get(type_name(part)) for each in _registries())
     return [kind for kind in found if isinstance(kind, type)]
 
 

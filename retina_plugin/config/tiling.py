@@ -1,7 +1,6 @@
 """Having a config read its images by tiles, from chosen bands and with one scaling."""
 
 import copy
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,12 +14,13 @@ from retina_plugin.config.resizing import RESIZES, ResizeRule, pipeline_for_test
 from retina_plugin.data.depth import survey
 from retina_plugin.data.reading import LOADER, Reading
 from retina_plugin.data.records import Kind, Split
-from retina_plugin.data.windows import can_split_by_area
+from retina_plugin.data.windows import images_to_split
 from retina_plugin.errors import UserError
 
 TILE_CAP = 1000  # Detections in a tile, in place of the usual 100 in an image.
 _STAGES = ('train', 'val', 'test')
 _SIZE_KEYS = ('scale', 'img_scale', 'crop_size')
+_LEAST_TO_TRAIN = 64  # Batch norm needs more than one cell at stride 32.
 _SMALL = 16  # Pixels. An object that is resized to less is hard to find.
 
 
@@ -38,10 +38,12 @@ def read_for_training(cfg: Config, tile: int | None = None, bands: Any = None) -
     reading = reading_of(cfg).changed(tile=tile, bands=bands)
     if reading.tile and cfg.get('image_size_flag'):
         raise UserError("--tile uses each image's own resolution. Leave out --image-size.")
+    if reading.tile and reading.tile < _LEAST_TO_TRAIN:
+        raise UserError(f'Training needs a --tile of at least {_LEAST_TO_TRAIN} pixels.')
     scaling = survey(_paths(cfg, 'train'), reading.bands, _paths(cfg, 'val'))
     apply_reading(cfg, replace(reading, scaling=reading.scaling or scaling))
     if reading.tile:
-        _split_by_area(cfg, _STAGES)
+        _split_by_area([cfg.get(f'{stage}_dataloader') for stage in _STAGES])
 
 
 def read_for_testing(
@@ -55,7 +57,7 @@ def read_for_testing(
     reading = trained.changed(tile=tile, bands=bands)
     apply_reading(cfg, reading, own_resolution=bool(trained.tile))
     if reading.tile:
-        _split_by_area(cfg, ('test',))
+        _split_by_area(cfg.test_dataloader)
 
 
 def apply_reading(cfg: Config, reading: Reading, *, own_resolution: bool = True) -> None:
@@ -146,15 +148,17 @@ def _at_own_resolution(steps: Sequence[Any], tile: int) -> list[Any]:
 
 
 def data_behind(dataset: Any) -> tuple[Any, str] | None:
-    """The data and the split behind a RetinaDataset's config, if its files are there."""
+    """The data and the split behind a RetinaDataset's config, if they can be read."""
     if type_name(dataset) != 'RetinaDataset':
         return None
     reader = DATASETS.get('RetinaDataset')(
         **{key: value for key, value in dataset.items() if key not in ('type', '_scope_')}
         | dict(pipeline=[], lazy_init=True)
     )
-    missing = reader.ann_file and not reader.split and not os.path.exists(reader.ann_file)
-    return None if missing else reader.read()
+    try:
+        return reader.read()
+    except UserError:  # It is raised again if this data set is used.
+        return None
 
 
 def _paths(cfg: Config, stage: str) -> Iterator[str]:
@@ -164,13 +168,22 @@ def _paths(cfg: Config, stage: str) -> Iterator[str]:
         yield from data.splits[name].images.path if name in data.splits else ()
 
 
-def _split_by_area(cfg: Config, stages: Sequence[str]) -> None:
+def tiled(dataset: Any, reading: Reading) -> Any:
+    """A RetinaDataset's config, changed to read images as a model was trained to."""
+    dataset = ConfigDict(dataset, pipeline=_with_loader(dataset['pipeline'], reading))
+    if reading.tile:
+        _split_by_area(dataset := _wrapped(dataset, None))
+    return dataset
+
+
+def _split_by_area(node: Any) -> None:
     """Where one image holds every object, train on a part of it and validate on the rest."""
-    for part in dicts_in([cfg.get(f'{stage}_dataloader') for stage in stages]):
+    for part in dicts_in(node):
         if type_name(part) == 'TiledDataset' and (found := data_behind(part['dataset'])):
             data, name = found
-            if name in ('train', 'val') and 'part' not in part and can_split_by_area(data):
-                part['part'], part['dataset']['split'] = name, data.seeded_from
+            if name in ('train', 'val') and 'part' not in part and (paths := images_to_split(data)):
+                part.update(part=name, images=paths)
+                part['dataset']['split'] = data.given_name('train')
 
 
 def advise_tile(split: Split, rule: ResizeRule | None) -> str | None:

@@ -10,6 +10,7 @@ from functools import cache, reduce
 from pathlib import Path
 
 from retina_plugin.data.layout import Source, is_image, split_named, walk, words
+from retina_plugin.errors import UserError
 
 IMAGE_WORDS = {'images', 'image', 'imgs', 'img', 'jpegimages', 'jpeg', 'jpg', 'png', 'data'}
 IMAGE_WORDS |= {'photos', 'pictures', 'pics', 'frames'}
@@ -76,15 +77,21 @@ class ImageFinder:
         hits = {way: {n: at for n in names if (at := self._follow(way, n))} for way in ways}
         as_written = hits[ways[0]] if 2 * len(hits[ways[0]]) >= len(names) else {}
 
-        def merit(way: _Way) -> tuple[bool, bool, int, int]:
+        def merit(way: _Way) -> tuple[bool, bool, bool, int, int]:
             # Masks are named like their images, with another extension.
             same_kind = any(_fold(at[-4:]) == _fold(name[-4:]) for name, at in hits[way].items())
             agrees = as_written.items() <= hits[way].items()
-            return same_kind, agrees, -self._ranks[way[0]], len(hits[way])
+            return (
+                same_kind,
+                agrees,
+                2 * len(hits[way]) >= len(names),
+                -self._ranks[way[0]],
+                len(hits[way]),
+            )
 
         ways = [way for way in ways if hits[way]]
         best = max(ways, key=merit, default=None)
-        if not best or 2 * len(hits[best]) < len(names):
+        if 2 * len(set().union(*hits.values())) < len(names):
             self._say_where(names)
         if not best:
             return []
@@ -99,23 +106,34 @@ class ImageFinder:
         if rival := next(rivals, None):
             self._source.findings.add('rival_images', self._split, rival)
         root, flat = best
-        if not self._source.images and not Path(root).is_relative_to(_data_folder(self._source)):
+        home = _data_folder(self._source)
+        if not self._source.images and not Path(root).is_relative_to(home):
+            if inside := next(_holding(names, walk(home, 2)), None):
+                raise UserError(
+                    f'The images of {self._near} may be those in {inside} or those in {root}. '
+                    'Name the folder with --images.'
+                )
             self._source.findings.add('image_folder', None, root)
         if Path(root).name.casefold() == _tag(self._near):
             return [best]
-        # images_1 and images_2 are one folder in parts.
-        parts = (one for one, rank in self._ranks.items() if rank == self._ranks[root])
-        same = (one for one in parts if re.sub(r'\d+', '0', one) == re.sub(r'\d+', '0', root))
-        return [(one, flat) for one in dict.fromkeys([root, *same])]
+        # images/jpg and images/png are one folder in parts, if they share no name.
+        parts = [best]
+        for way in ways:
+            beside = Path(way[0]).parent == Path(root).parent and Path(root).is_relative_to(home)
+            if (
+                beside
+                and way[1] == flat
+                and all(hits[way].keys().isdisjoint(hits[p]) for p in parts)
+            ):
+                parts.append(way)
+        return parts
 
     def _say_where(self, names: list[str]) -> None:
         """Name the folders around that hold most of these images, though nothing points to them."""
-        wanted = set(map(posixpath.basename, names))
         above = _data_folder(self._source).parent
         around = dict(walk(above, 1)) if os.access(above, os.R_OK) else {}
-        for folder, files in (self._source.folders | around).items():
-            if 2 * len(wanted.intersection(files)) > len(wanted):
-                self._source.findings.add('outside_images', self._split, str(folder))
+        for folder in _holding(names, (self._source.folders | around).items()):
+            self._source.findings.add('outside_images', self._split, str(folder))
 
     def _follow(self, way: _Way, name: str) -> str | None:
         written, _, file = name.rpartition('/')
@@ -142,6 +160,12 @@ class ImageFinder:
         if len(fits) > 1:
             fits = [fit for fit in fits if name in (fit, os.path.splitext(fit)[0])]
         return os.path.join(folder, fits[0]) if len(fits) == 1 else ''
+
+
+def _holding(names: list[str], folders: Iterable[tuple[Path, list[str]]]) -> Iterator[Path]:
+    """The folders whose files include most of `names`."""
+    wanted = set(map(posixpath.basename, names))
+    return (at for at, files in folders if 2 * len(wanted.intersection(files)) > len(wanted))
 
 
 def _candidates(
@@ -179,7 +203,8 @@ def _candidates(
 def _data_folder(source: Source) -> Path:
     """What the user gave, or its folder, or the one above a folder that is only for labels."""
     home = source.path if source.path.is_dir() else source.path.parent
-    return home.parent if re.fullmatch('(?i)ann(o|ot|otation)?s?|labels?', home.name) else home
+    for_labels = re.fullmatch('(?i)(ann(o|ot|otation)?|label|json|xml|csv)s?', home.name)
+    return home.parent if for_labels else home
 
 
 def _tag(near: Path) -> str:

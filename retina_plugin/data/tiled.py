@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,17 +68,18 @@ class TiledDataset:
     a `LargeImage`, which this package's validation and test loops predict by tiles.
 
     Args:
-        part: 'train' or 'val', to use only that part of the image that has objects.
+        part: 'train' or 'val', to use only that part of `images`.
+        images: The paths of those that are split by area. Any others are only trained on.
     """
 
-    def __init__(self, dataset: Any, part: str | None = None) -> None:
+    def __init__(self, dataset: Any, part: str | None = None, images: Sequence[str] = ()) -> None:
         self.dataset = DATASETS.build(dataset) if isinstance(dataset, dict) else dataset
         self._loader = next(iter(self.dataset.pipeline.transforms), None)
         if not (isinstance(self._loader, LoadOrientedImage) and self._loader.reading.tile):
             raise UserError('TiledDataset needs a first step LoadOrientedImage with a `tile`.')
         self.tile, self.test_mode = self._loader.reading.tile, self.dataset.test_mode
         infos = map(self.dataset.get_data_info, range(len(self.dataset)))
-        regions = {row: _region(info, part) for row, info in enumerate(infos)}
+        regions = {row: _region(info, part, images) for row, info in enumerate(infos)}
         self._regions = [(row, region) for row, region in regions.items() if region]
         corners = np.array([region for _, region in self._regions]).reshape(-1, 4)
         cells = windows.training_grid(corners[:, 2:] - corners[:, :2], self.tile).prod(axis=1)
@@ -139,9 +140,9 @@ class TiledDataset:
         return LargeImage({**info, 'region': region, _COST: cost}, self._loader, prepare)
 
 
-def _region(info: dict[str, Any], part: str | None) -> Window | None:
+def _region(info: dict[str, Any], part: str | None, images: Sequence[str]) -> Window | None:
     objects = [one for one in info['instances'] if not one['ignore_flag']]
-    if part and objects:
+    if part and objects and info['img_path'] in images:
         return windows.split_by_area(info['width'], info['height'], windows.boxes_of(objects))[part]
     return None if part == 'val' else (0, 0, info['width'], info['height'])
 

@@ -1,6 +1,7 @@
 """Naming what is in the data and was not read."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -20,11 +21,11 @@ def note_unread(source: Source, where: str, names: Iterable[str], kind: str = 'u
 
 
 def note_unread_fields(source: Source, where: str, names: Iterable[str]) -> None:
-    """Columns or attributes. One that seems to turn its box is a warning."""
+    """Columns or attributes. One that seems to turn a box, or to give a split, is a warning."""
     names = sorted(names)
-    turning = [one for one in names if any(w in one.lower() for w in ('rotat', 'angle', 'theta'))]
-    note_unread(source, where, turning, 'unread_data')
-    note_unread(source, where, [one for one in names if one not in turning])
+    weighty = [one for one in names if re.search('(?i)rotat|angle|theta|split', one)]
+    note_unread(source, where, weighty, 'unread_data')
+    note_unread(source, where, [one for one in names if one not in weighty])
 
 
 def note_unread_files(source: Source, splits: Collection[str]) -> None:

@@ -93,10 +93,18 @@ def split_by_area(width: int, height: int, boxes: np.ndarray) -> dict[str, Windo
     return dict(train=(0, 0, line, height), val=(line, 0, width, height))
 
 
-def can_split_by_area(data: Any) -> bool:
-    """Whether a `DataSet` has no validation data, and all its objects on one image."""
-    if not data.seeded_from:
-        return False
-    boxes = data.given[data.seeded_from].boxes
-    owners = boxes.image[boxes.kind == Kind.OBJECT]
-    return len(owners) > 1 and owners[0] == owners[-1]
+def images_to_split(data: Any) -> list[str]:
+    """The images of a `DataSet` to split by area, as it has no other objects to validate on.
+
+    They are those that hold all the objects of a set with no validation split of its own.
+    """
+    val, paths = data.splits.get('val'), []
+    if val and (val.boxes.kind == Kind.OBJECT).any():
+        return []
+    for part in data.parts:
+        if part.seeded_from and not (part.model_labelled and len(data.parts) > 1):
+            split = part.given[part.seeded_from]
+            owners = split.boxes.image[split.boxes.kind == Kind.OBJECT]
+            if len(owners) > 1 and owners[0] == owners[-1]:
+                paths.append(split.images.path[owners[0]])
+    return paths

@@ -27,7 +27,8 @@ def count_errors(
     Ignored boxes, and the detections that they excuse, are in neither total.
     """
     labelled, found, classes = review.labelled, review.found, len(thresholds)
-    boxes, detections = ~labelled.ignored, review.kept(thresholds) & (review.correct | review.wrong)
+    boxes = ~labelled.ignored
+    detections = review.shown(thresholds) & (review.correct | review.wrong)
     labels = np.r_[found.labels[detections], labelled.labels[boxes]]
     images = np.r_[found.images[detections], labelled.images[boxes]]
     signs = np.repeat([1, -1], [detections.sum(), boxes.sum()])

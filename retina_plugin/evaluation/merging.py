@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
-_SAME_OBJECT = 0.5  # IoU, within what both tiles see.
+_SAME_PART = 0.5  # IoU, within what both tiles see.
+# Boxes of two classes are one object above this IoU. A rider and a bicycle overlap less.
+SAME_OBJECT = 0.7
 _EDGE = 0.02  # A box is taken as cut within this share of a tile's size from its edge.
 
 
@@ -39,7 +41,7 @@ def merge(
     owner = np.repeat(np.arange(len(tiles)), [len(each.scores) for each in tiles])
     boxes, scores, labels = map(np.concatenate, zip(*tiles))
     boxes = boxes + windows[owner][:, [0, 1, 0, 1]]
-    across_classes = _SAME_OBJECT if class_agnostic else same_object
+    across_classes = _SAME_PART if class_agnostic else same_object
     links = _links(Found(boxes, scores, labels), owner, windows, across_classes, class_agnostic)
     interiors = _interiors(windows)
     whole = _within(boxes, interiors[owner])
@@ -58,6 +60,24 @@ def merge(
     rows = np.flatnonzero(kept)
     rows = rows[np.argsort(-scores[rows], kind='stable')]
     return Found(boxes[rows].astype(np.float32), scores[rows], labels[rows])
+
+
+def best_class_only(
+    boxes: np.ndarray, labels: np.ndarray, order: np.ndarray, iou: float = SAME_OBJECT
+) -> np.ndarray:
+    """(N,) False for each box that overlaps, by over `iou`, one of another class that is kept.
+
+    Args:
+        order: The rows, with those that win first.
+    """
+    if len(np.unique(labels)) < 2:
+        return np.ones(len(labels), bool)
+    corners, kept = torch.from_numpy(boxes), np.zeros(len(labels), bool)
+    for rows in np.array_split(order, len(order) // 256 + 1):  # Bounds the table of overlaps.
+        rivals = (box_iou(corners[rows], corners) > iou).numpy() & (labels[rows, None] != labels)
+        for row, against in zip(rows, rivals):
+            kept[row] = not kept[against].any()
+    return kept
 
 
 def _interiors(windows: np.ndarray) -> np.ndarray:
@@ -90,7 +110,7 @@ def _links(
             )
             iou = box_iou(my_parts, their_parts).numpy()
             same = found.labels[mine, None] == found.labels[theirs]
-            i, j = np.nonzero(iou > np.where(same, _SAME_OBJECT, across_classes))
+            i, j = np.nonzero(iou > np.where(same, _SAME_PART, across_classes))
             pairs.append(np.c_[mine[i], theirs[j]])
             weight = iou[i, j] * found.scores[mine[i]] * found.scores[theirs[j]]
             sureness.append(weight + (same[i, j] & (not agnostic)))

@@ -13,6 +13,7 @@ import numpy as np
 
 from retina_plugin.evaluation.columns import as_columns
 from retina_plugin.evaluation.matching import NO_BOX, Pairs, first_come, marked, overlapping
+from retina_plugin.evaluation.merging import best_class_only
 from retina_plugin.evaluation.records import ImageResult
 from retina_plugin.evaluation.scoring import MATCH_IOU, average_precision, mean_ap
 
@@ -86,6 +87,15 @@ class Review:
         """(M,) which detections reach their class's threshold, of (C,) `thresholds`."""
         return self.found.scores >= thresholds[self.found.labels]
 
+    def shown(self, thresholds: np.ndarray) -> np.ndarray:
+        """`kept`, less the second classes of one object, which `predict` does not show."""
+        found, shown = self.found, self.kept(thresholds)
+        rows = np.flatnonzero(shown)
+        rows = rows[np.lexsort((-found.scores[rows], found.images[rows]))]
+        for own in np.split(rows, np.flatnonzero(np.diff(found.images[rows])) + 1):
+            shown[own] = best_class_only(found.boxes[own], found.labels[own], np.arange(len(own)))
+        return shown
+
     def unfound(self, detections: np.ndarray) -> np.ndarray:
         """(N,) the boxes to find that none of `detections`, a mask, is on."""
         on = marked(self.boxes[detections & (self.boxes != NO_BOX)], len(self.labelled.labels))
@@ -93,7 +103,7 @@ class Review:
 
     def mistakes(self, thresholds: np.ndarray) -> Mistakes:
         """The mistakes at (C,) `thresholds`. A box under a wrong detection is not also missed."""
-        kept = self.kept(thresholds)
+        kept = self.shown(thresholds)
         wrong = self._best_first(kept & self.wrong)
         missed = np.flatnonzero(self.unfound(kept))
         return Mistakes(

@@ -16,6 +16,8 @@ from mmengine.dataset import pseudo_collate
 from torch import Tensor, nn
 
 from retina_plugin.config.lookup import type_name
+from retina_plugin.config.tiling import tiled
+from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import ModelFile
 from retina_plugin.models.level_losses import as_rows
@@ -79,9 +81,9 @@ def labelled_images(model: ModelFile, **source: Any) -> Any:
     rest = [step for step in rest if type_name(step) != 'LoadAnnotations']
     pipeline = [load, dict(type='LoadAnnotations'), *rest]
     metainfo = dict(classes=model.classes)
-    return DATASETS.build(
-        dict(type='RetinaDataset', pipeline=pipeline, metainfo=metainfo, **source)
-    )
+    config = dict(type='RetinaDataset', pipeline=pipeline, metainfo=metainfo, **source)
+    reading = Reading.of_pipeline(pipeline)
+    return DATASETS.build(tiled(config, reading) if reading else config)
 
 
 @torch.no_grad()

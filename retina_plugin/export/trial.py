@@ -10,29 +10,32 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from retina_plugin.config.tiling import tiled
 from retina_plugin.data.progress import progress
 from retina_plugin.errors import UserError
 from retina_plugin.export.quantising import quantise
 from retina_plugin.export.result import Measured
 from retina_plugin.predict.detector import Detector
 from retina_plugin.predict.onnx_network import OnnxNetwork
-from retina_plugin.predict.onnx_score import build_dataset, score_dataset
+from retina_plugin.predict.onnx_score import LOADING, build_dataset, score_dataset
+from retina_plugin.predict.settings import Settings
 
 CALIBRATION_IMAGES = 64
 _TIMED_IMAGES = 10
 
 
 class Trial:
-    """The training and validation images of `data`, for a model of `classes`.
+    """The training and validation images of `data`, for a model with these `settings`.
 
     Raises:
         UserError: The data can't be read, lacks either split, or has other classes.
     """
 
-    def __init__(self, data: Any, options: Mapping[str, Any], classes: Sequence[str]) -> None:
-        config = dict(type='RetinaDataset', data_root=data, **options)
+    def __init__(self, data: Any, options: Mapping[str, Any], settings: Settings) -> None:
+        config = dict(type='RetinaDataset', data_root=data, pipeline=LOADING, **options)
         self.train, self.val = (
-            build_dataset(config | dict(split=split), classes) for split in ('train', 'val')
+            build_dataset(tiled(config | dict(split=split), settings.reading), settings.classes)
+            for split in ('train', 'val')
         )
 
     def run(self, file: bytes) -> tuple[bytes, Measured, Measured]:

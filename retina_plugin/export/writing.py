@@ -66,8 +66,8 @@ def export_model(
         network = TorchNetwork(checkpoint, config, 'cpu')
         decoding = network.settings.decoding.changed(class_agnostic, max_detections)
         settings = replace(network.settings, decoding=decoding, has_nms=not no_nms)
-        trial = Trial(data, options, settings.classes) if int8 else None
-        warnings = _shape_warnings(fixed, settings.resize)
+        trial = Trial(data, options, settings) if int8 else None
+        warnings = _shape_warnings(fixed, settings.resize, settings.reading.tile)
         if fixed:
             settings = replace(settings, resize=_within(settings.resize, fixed))
         graph = build_graph(network.model, settings, fixed).SerializeToString()
@@ -101,11 +101,11 @@ def _within(rule: ResizeRule | None, shape: Shape) -> ResizeRule:
     return replace(rule or ResizeRule(None, True), within=shape[::-1])
 
 
-def _shape_warnings(shape: Shape | None, rule: ResizeRule | None) -> list[str]:
+def _shape_warnings(shape: Shape | None, rule: ResizeRule | None, tile: int | None) -> list[str]:
     """Say so if an image with the proportions of `shape` is not seen at the trained size."""
-    if shape is None or rule is None:
+    if shape is None or (rule is None and tile is None):
         return []
-    width, height = rule.size(shape[1], shape[0])
+    width, height = (rule or ResizeRule()).size(*((tile, tile) if tile else shape[::-1]))
     scale = min(shape[0] / height, shape[1] / width)
     trained = f'The model works on images of {height} x {width}'
     if scale < 0.9:

@@ -15,7 +15,7 @@ from retina_plugin.data.depth import survey
 from retina_plugin.data.findings import Findings
 from retina_plugin.data.joining import JoinedData
 from retina_plugin.data.reading import Reading
-from retina_plugin.data.windows import can_split_by_area
+from retina_plugin.data.windows import images_to_split
 from retina_plugin.errors import UserError
 from retina_plugin.inspection import audit
 from retina_plugin.inspection.anchor_fit import AnchorShapes, fit_anchors
@@ -128,8 +128,11 @@ def check_data(data: DataSet, cfg: Config, config_name: str, sample: int) -> Che
     """
     data.open_images(list(data.given))
     reading = reading_of(cfg)
-    by_area = reading.tile and can_split_by_area(data)
+    by_area = images_to_split(data) if reading.tile else []
     findings = examine(data, [data.given_name('train')] if by_area else ['train', 'val'])
+    if by_area:
+        findings = Findings(one for one in findings if one.kind != 'seeded_split')
+        findings.add_many('area_split', None, len(by_area), by_area)
     training = data.given.get(data.given_name('train'))
     if training and not reading.scaling:
         with suppress(UserError):  # Decoding the images names those whose bands are unsettled.

@@ -1,5 +1,7 @@
 """What a config's own anchors and assigner make of a data set's boxes."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
@@ -20,6 +22,8 @@ from retina_plugin.data.cleaning import THIN
 from retina_plugin.data.progress import progress
 from retina_plugin.data.records import Kind, Split
 from retina_plugin.errors import UserError
+
+_TILES = 100  # Of one image, at most.
 
 
 class Reach(IntEnum):
@@ -75,12 +79,10 @@ class Matcher:
         threshold: The IoU that makes an anchor an object. None under adaptive matching.
 
     Raises:
-        UserError: The config has no anchors, or no IoU threshold for objects, or reads tiles.
+        UserError: The config has no anchors, or no IoU threshold for objects.
     """
 
     def __init__(self, cfg: Config, anchor_changes: dict | None = None) -> None:
-        if reading_of(cfg).tile:
-            raise UserError('Tiles are cut at random. --sheet draws some.')
         try:
             model = cfg.model
             anchors = {**model.bbox_head.anchor_generator, **(anchor_changes or {})}
@@ -96,23 +98,23 @@ class Matcher:
             self._assigner = TASK_UTILS.build(model.train_cfg.assigner)
         self._border = model.train_cfg.get('allowed_border', -1)
         self._divisor = (model.get('data_preprocessor') or {}).get('pad_size_divisor', 1)
+        self._tile = reading_of(cfg).tile
         self.rule = rule_of_config(cfg) or ResizeRule()
         self._anchors = lru_cache(8)(self._make_anchors)
 
     @property
     def input_size(self) -> str:
         """In words."""
-        return self.rule.describe()
+        return f'tiles of {self._tile} px' if self._tile else self.rule.describe()
 
     def measure(self, split: Split, images: np.ndarray) -> Coverage:
         """Match the images in rows `images`."""
         states = torch.zeros(3, dtype=torch.int64)
         parts = []
-        for image in progress('Matching anchors', images):
-            rows = np.arange(split.starts[image], split.starts[image + 1])
-            own_size = split.images.size[image]
+        views = (self._views(split, image) for image in progress('Matching anchors', images))
+        for rows, corner, own_size in itertools.chain.from_iterable(views):
             size = self.rule.size(*own_size.tolist())
-            xyxy = split.boxes.xyxy[rows]
+            xyxy = split.boxes.xyxy[rows] - np.tile(corner, 2)
             boxes = (xyxy * np.tile(size / own_size, 2)).clip(0, np.tile(size, 2))
             ignored = split.boxes.kind[rows] != Kind.OBJECT
             trained = ~ignored & (xyxy[:, 2:] - xyxy[:, :2] >= THIN).all(1)
@@ -123,6 +125,20 @@ class Matcher:
         anchors = {'object': objects, 'ignore': ignore, 'background': background}
         rows, boxes, reach = map(np.concatenate, zip(*parts))
         return Coverage(len(images), rows, boxes, split.boxes.label[rows], reach, anchors)
+
+    def _views(self, split: Split, image: int) -> Iterator[tuple[np.ndarray, ...]]:
+        """The rows of boxes, the corner and the size of an image, or of some of its tiles."""
+        rows, size = (
+            np.arange(split.starts[image], split.starts[image + 1]),
+            split.images.size[image],
+        )
+        if not self._tile or not len(rows):
+            yield rows, np.zeros(2), np.minimum(size, self._tile or size)
+            return
+        xyxy, side = split.boxes.xyxy[rows], np.minimum(size, self._tile)
+        cells = ((xyxy[:, :2] + xyxy[:, 2:]) / 2).clip(0, size - 1) // side
+        for cell in np.unique(cells, axis=0)[:_TILES]:
+            yield rows[(cells == cell).all(axis=1)], np.minimum(cell * side, size - side), side
 
     def _assign(
         self, boxes: np.ndarray, ignored: np.ndarray, size: tuple[int, int]

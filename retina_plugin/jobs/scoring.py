@@ -112,8 +112,9 @@ def _outputs(cfg: Config, options: Options) -> Iterator[Path]:
     with ExitStack() as guards:
         names = [name, *_REPORTS]
         guards.enter_context(Outputs(folder, 'test', names, inputs=inputs, earlier=earlier))
-        if options.out is not None:
-            out = Path(options.out)
+        prefixes = (each.get('outfile_prefix') for each in dicts_in(cfg.test_evaluator))
+        others = [options.out, *(f'{prefix}.bbox.json' for prefix in prefixes if prefix)]
+        for out in map(Path, filter(None, others)):
             guards.enter_context(Outputs(out.parent, 'test', [out.name], inputs=inputs))
         yield folder / name
 

@@ -1,7 +1,7 @@
 """Training a detector, and saying how it went."""
 
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mmengine import Config
@@ -10,7 +10,6 @@ from mmengine.runner import Runner
 from retina_plugin.config.build import build_config
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.config.options import Options
-from retina_plugin.config.sizing import fit_epochs
 from retina_plugin.config.tiling import reading_of
 from retina_plugin.data.findings import printable
 from retina_plugin.engine import data_checks
@@ -48,11 +47,15 @@ class Trained:
 
 def fit(options: Options) -> Trained:
     """Do what `retina_plugin.train` describes."""
-    base = recipe_for(options.load_from) if options.load_from and not options.config else None
+    base = None
+    if options.load_from and not options.config:
+        base, trained = recipe_for(options.load_from, keep_size=not options.tile)
+        tile = options.tile or (None if options.image_size else trained.tile)
+        options = replace(options, tile=tile, bands=options.bands or trained.bands)
     cfg = build_config(options, base)
     data_checks.require_data(cfg, ('train', 'val'))
     folder, reading = Path(cfg.work_dir), reading_of(cfg)
-    choices = fit_epochs(cfg, options), reading and reading.describe()
+    choices = *cfg.pop('choices', ()), reading and reading.describe()
     with running(cfg) as runner:
         for choice in filter(None, choices):
             runner.logger.info(choice)

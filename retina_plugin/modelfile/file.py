@@ -16,6 +16,8 @@ from retina_plugin.compat.registry_imports import no_registry_imports
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.flags import apply_image_size
 from retina_plugin.config.lookup import class_counts, inner_datasets, set_class_count
+from retina_plugin.config.tiling import apply_reading
+from retina_plugin.data.reading import Reading
 from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write
 from retina_plugin.modelfile import stored_config
@@ -33,6 +35,7 @@ class ModelFile:
     config: dict[str, Any]  # Plain data, with at least 'model' and 'test_pipeline'.
     thresholds: dict[str, float] = field(default_factory=dict)  # Best-F1 score of each class.
     metrics: dict[str, float] = field(default_factory=dict)  # These weights' validation scores.
+    seed: int | None = None  # Of the run that trained it.
 
     def build(self) -> nn.Module:
         """The detector on the CPU, in eval mode. Nothing is downloaded.
@@ -74,7 +77,7 @@ def save_model(path: str | os.PathLike[str], model: ModelFile) -> None:
     content = dict(
         format_version=format_for(model.config),
         state_dict={name: value.detach().cpu() for name, value in model.state_dict.items()},
-        meta=dict(dataset_meta=dict(classes=tuple(model.classes))),
+        meta=dict(dataset_meta=dict(classes=tuple(model.classes)), seed=model.seed),
         config=stored_config.plain(model.config),
         thresholds=stored_config.plain(model.thresholds),
         metrics=stored_config.plain(model.metrics),
@@ -128,6 +131,7 @@ def model_from_checkpoint(cfg: Config, path: str | os.PathLike[str]) -> ModelFil
     cfg = copy.deepcopy(cfg)
     if size := trained_image_size(content):
         apply_image_size(cfg, size)
+    apply_reading(cfg, Reading.of_checkpoint(content))
     config = portable_config(cfg)
     classes = classes_in(content) or _configured_classes(cfg)
     set_class_count(config['model'], len(classes))

@@ -7,6 +7,7 @@ from mmengine import Config
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config import flags
 from retina_plugin.config.catalog import DEFAULT_CONFIG, load_config
+from retina_plugin.data.reading import Reading
 from retina_plugin.files import StrPath
 from retina_plugin.modelfile.file import model_in
 from retina_plugin.modelfile.foreign import importing, public
@@ -16,10 +17,11 @@ from retina_plugin.modelfile.foreign import importing, public
 _WIDE_HEAD, _GENTLE_RATE = 256, 1e-4
 
 
-def recipe_for(source: StrPath) -> Config:
+def recipe_for(source: StrPath, keep_size: bool = True) -> tuple[Config, Reading]:
     """The recipe for photographs, with the network that `source` holds in place of its own.
 
-    A model that was trained here keeps its image size. Another library's gets the recipe's.
+    With `keep_size`, a model that was trained here keeps its image size. Another library's gets
+    the recipe's. Also gives how the model read its images.
 
     Raises:
         UserError: The file can't be read, or doesn't show its network.
@@ -37,9 +39,9 @@ def recipe_for(source: StrPath) -> Config:
     cfg.model = model
     was_trained_here = is_ours and ('epoch' in file.metrics or 'optimizer' in checkpoint)
     side = flags.longer_side(Config(dict(test_dataloader=file.config['test_pipeline'])))
-    if was_trained_here and side and side != flags.longer_side(cfg):
+    if keep_size and was_trained_here and side and side != flags.longer_side(cfg):
         flags.apply_image_size(cfg, side)
-    return cfg
+    return cfg, Reading.of_checkpoint(checkpoint)
 
 
 def _recipe_of(backbone: dict[str, Any]) -> str:

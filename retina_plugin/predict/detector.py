@@ -18,11 +18,12 @@ from retina_plugin.data.reading import MIN_TILE as MIN_TILE
 from retina_plugin.data.windows import usual_overlap
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation.curves import DEFAULT_THRESHOLD
+from retina_plugin.evaluation.merging import SAME_OBJECT
 from retina_plugin.predict.detections import Detections
 from retina_plugin.predict.onnx_network import OnnxNetwork
 from retina_plugin.predict.pixels import ImageLike, open_image
 from retina_plugin.predict.settings import Decoding, Settings
-from retina_plugin.predict.suppression import SAME_OBJECT, one_class_each, suppress
+from retina_plugin.predict.suppression import one_class_each, suppress
 from retina_plugin.predict.tiles import merge_tiles, tile_windows
 from retina_plugin.predict.torch_network import PathLike, TorchNetwork
 from retina_plugin.predict.view import View

@@ -65,6 +65,8 @@ def save_predictions(
         raise UserError(f'{flag} needs image files, and {videos[0]} is a video.')
     if videos and coco:
         _warn(f'The data set from --coco leaves out videos, such as {videos[0]}.')
+    if 'class_threshold' in options:  # The flag's name.
+        options['class_thresholds'] = dict(options.pop('class_threshold'))
     detector = Detector(checkpoint, **options)
     painter = None if no_pictures else Painter(detector.classes, font, hide_labels)
     if painter and painter.unwritable:

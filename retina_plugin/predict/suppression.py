@@ -6,13 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from mmcv.ops import batched_nms
-from torchvision.ops import box_iou
 
+from retina_plugin.evaluation.merging import best_class_only
 from retina_plugin.predict.detections import Detections
 from retina_plugin.predict.settings import Decoding
-
-# Boxes of two classes are one object above this IoU. A rider and a bicycle overlap less.
-SAME_OBJECT = 0.7
 
 
 def suppress(candidates: Detections, decoding: Decoding) -> Detections:
@@ -41,13 +38,5 @@ def one_class_each(found: Detections, iou: float, preferred: np.ndarray) -> Dete
         found: Best first.
         preferred: (N,) bool, the boxes that beat the rest whatever their scores.
     """
-    if len(np.unique(found.labels)) < 2:
-        return found
-    boxes, kept = torch.from_numpy(found.boxes), np.zeros(len(found), bool)
     order = np.argsort(~preferred, kind='stable')
-    for rows in np.array_split(order, len(order) // 256 + 1):  # Bounds the table of overlaps.
-        rivals = (box_iou(boxes[rows], boxes) > iou).numpy()
-        rivals &= found.labels[rows, None] != found.labels
-        for row, against in zip(rows, rivals):
-            kept[row] = not kept[against].any()
-    return found.select(kept)
+    return found.select(best_class_only(found.boxes, found.labels, order, iou))

@@ -100,6 +100,10 @@ def test_ctrl_c_saves_and_raises_keyboard_interrupt(project, tmp_path):
         (dict(epochs=0), '--epochs must be a whole number'),
         (dict(batch_size='4'), '--batch-size must be a whole number'),
         (dict(seed=-1), '--seed must be a whole number'),
+        (dict(launcher='foo'), '--launcher is one of'),
+        (dict(cfg_options={'optim_wrapper.optimizer.type': 'Adamw'}), "Did you mean 'Adam"),
+        (dict(cfg_options={'model.train_cfg.gamma': 1}), 'model.train_cfg.gamma'),
+        (dict(cfg_options={'optim_wrapper.paramwise_cfg.custom_keys.neck.lr_mul': 1}), 'lr_mult'),
         (dict(data=[]), '--data is empty'),
         (dict(device='gpu'), 'give cpu, cuda, cuda:N or mps'),
         (dict(device='cuda:99'), '--device cuda:99 cannot be used'),
@@ -132,6 +136,11 @@ def test_a_config_in_the_work_folder_and_trainings_scores_are_kept(project, tmp_
         ('test {model} --data {data} --work-dir {out}', 'metrics.json'),
         ('test {model} --data {data} --work-dir {out}', 'errors.csv'),
         ('test {model} --data {data} --work-dir {out} --out {out}/a.pkl', 'a.pkl'),
+        (
+            'test {model} --data {data} --work-dir {out} --cfg-options '
+            'test_evaluator.outfile_prefix={out}/a',
+            'a.bbox.json',
+        ),
         ('analyze {model} --data {data} --out {out}', 'loss_curves.png'),
         ('benchmark {config} --no-costs --work-dir {out}', 'benchmark.md'),
     ],
@@ -169,3 +178,25 @@ del part
     assert scored.metrics['coco/bbox_mAP'] == pytest.approx(trained.metrics['val/bbox_mAP'])
     assert len(scored.details.results) == 8 and scored.split is None
     assert read(trained.model)['thresholds'] == pytest.approx(scored.details.thresholds)
+
+
+def test_drawings_do_not_replace_the_images(project, run, tmp_path):
+    with pytest.raises(rp.UserError, match='--show-dir could overwrite'):
+        rp.evaluate(run.model, data=project.data, work_dir=tmp_path, show_dir=project.data / 'test')
+
+
+def test_resuming_keeps_a_model_from_another_run(project, run, tmp_path, monkeypatch):
+    monkeypatch.setenv('HOME', str(tmp_path))
+    other = rp.train(project.config, data=project.data, work_dir='~/run', epochs=1, seed=9)
+    theirs = other.model.read_bytes()
+    source = shutil.copy(run.work_dir / 'epoch_2.pth', tmp_path / 'run')
+    rp.train(project.config, data=project.data, work_dir=tmp_path / 'run', resume=source)
+    assert [path.read_bytes() for path in tmp_path.glob('run/earlier_*/model.pth')] == [theirs]
+
+
+def test_counts_are_those_of_predict(project, run, tmp_path):
+    scored = rp.evaluate(run.model, data=project.data, work_dir=tmp_path)
+    found = rp.Detector(run.model)(sorted((project.data / 'test').iterdir()))
+    for name in CLASSES:
+        counted = sum(each.counts.get(name, 0) for each in found)
+        assert scored.metrics[f'coco/counted/{name}'] == counted

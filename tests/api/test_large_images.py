@@ -8,6 +8,7 @@ from helpers.deploy import assert_same
 from helpers.engine import average_precisions, read
 
 import retina_plugin as rp
+from retina_plugin.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings('ignore:The cap of')
 BOXES = [('tree', x, y, x + 36, y + 36) for x in range(10, 280, 55) for y in (10, 70)]
@@ -89,3 +90,25 @@ def test_a_thin_strip_trains_and_predicts(project, tmp_path):
     run = rp.train(project.config, data=tmp_path / 'data', work_dir=tmp_path / 'run', epochs=1)
     boxes = rp.Detector(run.model, threshold='all')(tmp_path / 'data/a.jpg').boxes
     assert len(boxes) and (boxes <= [8000, 8, 8000, 8.01]).all()
+
+
+def test_every_use_of_the_model_reads_images_its_way(project, tiled, survey, tmp_path):
+    reading = rp.Detector(tiled.model).reading
+    assert rp.Detector(tiled.model, config=project.config).reading == reading
+    tuned = rp.train(data=survey, load_from=tiled.model, work_dir=tmp_path / 'tuned', epochs=1)
+    assert rp.Detector(tuned.model).reading == reading
+    small = rp.export(tiled.model, tmp_path / 'm.onnx', int8=True, data=survey, shape=(32, 32))
+    assert 'works on images of 64 x 64, so this shape shrinks' in small.warnings[0]
+    assert main(['analyze', str(tiled.model), '--data', str(survey), '--out', str(tmp_path)]) == 0
+    page = rp.check(survey, tile=64, bands='4,2,1', report=tmp_path / 'report').report.read_text()
+    assert 'image/jpeg' in page and 'last fifth' in page and 'are held out' not in page
+
+
+def test_joined_sets_of_one_image_are_each_split_by_area(project, tmp_path):
+    for name in 'ab':
+        write_image(tmp_path / f'{name}/{name}.jpg', (300, 120))
+        write(tmp_path / f'{name}/boxes.csv', csv_text({name: BOXES}))
+    data = dict(data=[tmp_path / 'a', tmp_path / 'b'], rename=['tree=oak'])
+    run = rp.train(project.config, **data, work_dir=tmp_path / 'run', tile=128, epochs=1)
+    scored = rp.evaluate(run.model, **data, work_dir=tmp_path / 'scores')
+    assert [one.truth.boxes[:, 0].tolist() for one in scored.details.results] == [[230, 230]] * 2

@@ -17,3 +17,15 @@ def test_channels_last_gives_the_plain_layouts_gradients():
             torch.autograd.grad(plain(x).square().mean(), [*plain.parameters()]),
         )
     assert safe.state_dict().keys() == plain.state_dict().keys()
+
+
+def test_bfloat16_on_one_cell_gives_the_right_gradient():
+    model, x = nn.Module(), torch.randn(4, 96, 1, 1).to(memory_format=torch.channels_last)
+    model.neck = conv = nn.Conv2d(96, 96, 3, 2, 1, bias=False).to(memory_format=torch.channels_last)
+    make_safe(model)
+    expected = torch.zeros(96, 96, 3, 3)
+    expected[:, :, 1, 1] = x.bfloat16().float().sum(dim=0).flatten()  # Only the centre tap sees it.
+    for _ in range(10):
+        with torch.autocast('cpu', torch.bfloat16):
+            total = conv(x.bfloat16()).sum()
+        torch.testing.assert_close(torch.autograd.grad(total, conv.weight)[0], expected)

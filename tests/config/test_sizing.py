@@ -1,9 +1,9 @@
 import pytest
-from helpers.datasets import write_csv
+from helpers.datasets import csv_text, write, write_csv, write_image
 
 from retina_plugin.config.build import build_config
 from retina_plugin.config.options import Options
-from retina_plugin.config.sizing import AutoEpochs, fit_epochs
+from retina_plugin.config.sizing import AutoEpochs
 
 RULE = 'auto_epochs = dict(epochs=12, images=48, power=0.5)'
 
@@ -13,7 +13,7 @@ def fitted(tmp_path, text=RULE, **options):
     config.write_text(f"_base_ = 'retina_plugin::retinanet_r18_fpn_focal.py'\n{text}")
     options = Options(config=str(config), data=str(write_csv(tmp_path / 'data')), **options)
     cfg = build_config(options)
-    return cfg, fit_epochs(cfg, options)
+    return cfg, ' '.join(cfg.get('choices', ()))
 
 
 def test_more_images_get_more_steps_in_fewer_epochs():
@@ -27,11 +27,11 @@ def test_the_schedule_follows_the_length_that_was_chosen(tmp_path):
     assert (cfg.train_cfg.max_epochs, cfg.train_cfg.val_interval) == (48, 12)
     assert cfg.param_scheduler[1].milestones == [32, 44]
     assert cfg.default_hooks.checkpoint.interval == 50
-    assert fit_epochs(cfg, Options()) is None
+    assert cfg.auto_epochs is None
 
 
 def test_tiles_count_in_place_of_images(tmp_path):
-    assert 'for 27 tiles' in fitted(tmp_path, tile=32)[1]  # 3 x 3 on each 80 x 64 image.
+    assert 'for 6 tiles' in fitted(tmp_path, tile=64)[1]  # Two on each 80 x 64 image.
 
 
 @pytest.mark.parametrize(
@@ -45,4 +45,35 @@ def test_tiles_count_in_place_of_images(tmp_path):
 )
 def test_a_length_that_the_user_set_stays(tmp_path, text, options, epochs):
     cfg, said = fitted(tmp_path, text, **options)
-    assert cfg.train_cfg.max_epochs == epochs and said is None
+    assert cfg.train_cfg.max_epochs == epochs and not said
+
+
+def photo_config(tmp_path, sides=(40,), **options):
+    """For 640 x 480 images that each hold a box with each of these sides."""
+    scene = dict.fromkeys('ab', [(f'c{side}', 0, 0, side, min(side, 480)) for side in sides])
+    for stem in scene:
+        write_image(tmp_path / f'{stem}.jpg', (640, 480))
+    write(tmp_path / 'boxes.csv', csv_text(scene))
+    return build_config(Options(data=str(tmp_path), **options))
+
+
+def test_the_schedule_follows_a_length_set_as_a_config_key(tmp_path):
+    cfg = photo_config(tmp_path, cfg_options={'train_cfg.max_epochs': 30})
+    assert cfg.train_cfg.max_epochs == cfg.param_scheduler[1].end == 30
+
+
+@pytest.mark.parametrize(
+    ('sides', 'options', 'image', 'window'),
+    [
+        ((20, 250), {}, 640, 320),
+        ((600,), {}, 320, 320),
+        ((20, 600), {}, 640, 640),
+        ((40, 400), {}, 512, 416),
+        ((600,), dict(image_size=960), 960, 960),
+    ],
+)
+def test_large_objects_fit_in_the_window(tmp_path, sides, options, image, window):
+    cfg = photo_config(tmp_path, sides, **options)
+    view, resize = cfg.train_dataloader.dataset.pipeline[2], cfg.val_dataloader.dataset.pipeline[1]
+    assert (max(resize.scale), max(view.scale), view.crop_size) == (image, image, window)
+    assert len(cfg.choices) == 1 + (max(sides) > 250)

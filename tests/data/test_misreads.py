@@ -212,6 +212,46 @@ def test_xml_in_another_encoding_says_to_save_it_as_utf8(tmp_path):
         load_data(tmp_path)
 
 
+@pytest.mark.parametrize(
+    'folders',
+    [
+        ['images/jpg', 'images/png', 'images/png'],
+        ['images', 'images', 'images_extra'],
+        ['all_images'] * 3,
+    ],
+)
+def test_images_in_folders_beside_the_annotations(tmp_path, folders):
+    paths = [write_image(tmp_path / at / f'{stem}.jpg') for at, stem in zip(folders, TRAIN)]
+    data = load_data(write(tmp_path / 'json/a.json', json.dumps(coco_dict(TRAIN))))
+    assert data.given['all'].images.path.tolist() == [*map(str, paths)]
+
+
+def test_one_stray_image_does_not_choose_the_folder(tmp_path):
+    write_image(write_voc(tmp_path) / 'Annotations/a.jpg')
+    assert scenes_of(load_data(tmp_path)) == SPLITS
+
+
+def test_images_from_outside_the_data_are_warned_of_or_refused(tmp_path):
+    write_images(tmp_path / 'images', TRAIN)
+    folder = write(tmp_path / 'pets/a.json', json.dumps(coco_dict(TRAIN))).parent
+    assert found(load_data(folder).findings, 'image_folder') == str(tmp_path / 'images')
+    write_images(folder / 'raw', TRAIN)
+    with pytest.raises(UserError, match='raw or those in'):
+        load_data(folder)
+
+
+def test_a_folder_called_test_may_serve_as_val(tmp_path):
+    write_yolo(tmp_path, {'train': TRAIN, 'test': VAL}, layout='{split}/{kind}')
+    write(tmp_path / 'data.yaml', 'names: [cat, dog]\ntrain: train/images\nval: test/images')
+    data = load_data(tmp_path)
+    assert scenes_of(data) == SPLITS and not found(data.findings, 'unread_data')
+
+
+def test_a_split_field_of_coco_images_is_warned_of(tmp_path):
+    write_coco(tmp_path, edit=lambda content, _: content['images'][0].update(split='test'))
+    assert found(load_data(tmp_path).findings, 'unread_data').endswith(': split')
+
+
 def add_clutter(rng, root):
     """A few files that have nothing to do with the data set at `root`, in it and beside it."""
     other = {stem: [('owl', 1, 1, 20, 20)] for stem in rng.sample('abdex', 2)}

@@ -47,7 +47,8 @@ def test_a_sliver_is_ignored_and_most_of_a_box_is_an_object():
 
 def test_one_image_is_split_by_area_with_no_overlap(tmp_path):
     scene = {'a': [('cat', x, 20, x + 10, 40) for x in range(0, 400, 20)]}
-    train, val = (dataset_of(tmp_path, scene, (400, 64), part=part) for part in ('train', 'val'))
+    given = dict(size=(400, 64), images=[str(tmp_path / 'a.png')])
+    train, val = (dataset_of(tmp_path, scene, part=part, **given) for part in ('train', 'val'))
     line = 315  # Between the 16th box of 20 and the 17th.
     for _ in range(5):
         assert max(train.get_data_info(at)['window'][2] for at in range(len(train))) == line

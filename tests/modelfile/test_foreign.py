@@ -279,6 +279,6 @@ def test_a_model_trained_here_keeps_its_network_and_image_size(tmp_path):
     file = load_model(imported(dict(state_dict=lively_weights(cfg.model), meta=meta), tmp_path))
     file.metrics = dict(epoch=3)
     save_model(tmp_path / 'trained.pth', file)
-    recipe = recipe_for(tmp_path / 'trained.pth')
+    recipe, _ = recipe_for(tmp_path / 'trained.pth')
     assert recipe.model.to_dict() == file.config['model']
     assert recipe.test_dataloader.dataset.pipeline[1].scale == (96, 96)

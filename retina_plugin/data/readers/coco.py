@@ -19,6 +19,9 @@ from retina_plugin.errors import UserError
 DESCRIPTION = 'COCO JSON files'
 SUFFIXES = ('.json',)
 
+# The first four are read, and the rest are the format's own paperwork.
+_IMAGE_FIELDS = {'id', 'file_name', 'width', 'height'}
+_IMAGE_FIELDS |= {'license', 'coco_url', 'flickr_url', 'date_captured'}
 _OTHER_TASKS = ('captions_', 'person_keypoints_', 'panoptic_', 'stuff_', 'image_info_')
 
 
@@ -73,6 +76,8 @@ def _read_file(source: Source, file: Path, split: str) -> Draft:
     draft = Draft('annotation')
     annotations = content['annotations']
     labels = _add_categories(source, file, draft, content['categories'], annotations)
+    fields = {key for image in content['images'] for key, value in image.items() if value}
+    note_unread_fields(source, f'Fields of the images in {file}', fields - _IMAGE_FIELDS)
     rows = _add_images(source, file, split, draft, content['images'])
     for position, one in enumerate(progress(f'Reading {file.name}', annotations), 1):
         place = f'number {position}' if one.id is None else one.id

@@ -106,7 +106,7 @@ def _images_by_settings(source: Source, file: Path, settings: dict) -> dict[str,
                 finder = ImageFinder(source, listing, split, names, bases)
                 images[split] += [Path(finder.find(os.path.expanduser(one))) for one in names]
     for path in dict.fromkeys(other for place in places for other in _other_splits(place, file)):
-        if (named := _split_in(path, file)) not in images:
+        if path not in places and (named := _split_in(path, file)) not in images:
             source.leave_out([path], f'is not in {file}: add it there as `{named}`', 'unread_data')
     return images
 

@@ -20,6 +20,8 @@ from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write
 from retina_plugin.modelfile.file import format_for, portable_config
 
+_BEST = ('model.pth', 'metrics.json')
+
 
 def snapshot(runner: Runner, epoch: int, step: int, **state: Any) -> dict[str, Any]:
     """A checkpoint in MMEngine's layout, after `epoch` whole epochs and `step` steps in all.
@@ -75,6 +77,15 @@ def _is_own(runner: Runner, path: Path) -> bool:
     return same_run and not _is_input(runner, path)
 
 
+def _has_own_model(runner: Runner) -> bool:
+    """Whether the run that is being resumed wrote `model.pth`. Release 0.1 noted no seed in it."""
+    try:
+        saved = torch.load(Path(runner.work_dir, _BEST[0]), 'cpu', weights_only=True, mmap=True)
+        return 'step' in saved['metrics'] and saved['meta'].get('seed', runner.seed) == runner.seed
+    except Exception:
+        return False
+
+
 def _write(runner: Runner, path: Path, checkpoint: dict[str, Any]) -> None:
     if path.exists() and not _is_own(runner, path):
         runner.logger.warning(f'Moved {path.name} to {layout.set_aside([path], path.parent)}.')
@@ -119,6 +130,7 @@ class SafeCheckpointHook(OpenCheckpointHook):
         source = getattr(runner, 'resumed_from', None)
         if same := [path for path in saved if source and path.resolve() == Path(source).resolve()]:
             in_the_way = saved[saved.index(same[0]) + 1 :]
+            in_the_way += [] if _has_own_model(runner) else [work_dir / name for name in _BEST]
         elif source or not runner.iter:
             patterns = ('epoch_*.pth', 'iter_*.pth', 'best_*.pth')
             others = [path for pattern in patterns for path in folder.folder.glob(pattern)]

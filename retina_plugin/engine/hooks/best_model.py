@@ -100,6 +100,7 @@ class BestModelHook(Hook):
         thresholds = scored.thresholds if scored else {}
         self.best = {**scores, 'epoch': runner.epoch, 'step': runner.iter}
         weights = snapshot(runner, runner.epoch, runner.iter)['state_dict']
-        model = ModelFile(weights, classes, portable_config(runner.cfg), thresholds, self.best)
+        config = portable_config(runner.cfg)
+        model = ModelFile(weights, classes, config, thresholds, self.best, runner.seed)
         save_model(Path(runner.work_dir, 'model.pth'), model)
         write_json(Path(runner.work_dir, 'metrics.json'), self.best)
