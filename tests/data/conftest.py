@@ -6,6 +6,7 @@ from mmengine.logging import MMLogger
 def log(caplog):
     """`caplog` for MMEngine's logger, which passes nothing on to the root logger."""
     logger = MMLogger.get_current_instance()
+    logger.setLevel('INFO')  # Some commands quieten it.
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
