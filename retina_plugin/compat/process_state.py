@@ -29,6 +29,7 @@ def kept_state() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
+        np.random.seed()  # MMEngine draws an unseeded run's seed here, and would draw it again.
         in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         undo.enter_context(torch.random.fork_rng(in_use))
         undo.callback(cv2.setNumThreads, cv2.getNumThreads())

@@ -90,7 +90,7 @@ class Contenders:
     def _check_loss(self, device: str, precision: str) -> tuple[float, float]:
         inputs = _cast(head_inputs(CHECKED_SIZE, 2, 7, _CLASSES, 'cpu'), precision)
         wanted = _loss_and_grads(self._on('readable', 'cpu'), _cast(inputs, 'float32'))
-        errors = []
+        errors: list[float] = []
         for layout in (torch.contiguous_format, torch.channels_last):
             moved = _cast(inputs, precision, device, layout)
             errors += map(_distance, _loss_and_grads(self._on('ours', device), moved), wanted)
@@ -180,7 +180,7 @@ def _cast(
 
 def _loss_and_grads(model: Any, inputs: Any) -> list[Tensor]:
     losses = model.bbox_head.loss_by_feat(*inputs)
-    total = sum(losses['loss_cls']) + sum(losses['loss_bbox'])
+    total: Any = sum(losses['loss_cls']) + sum(losses['loss_bbox'])
     return [total.detach(), *torch.autograd.grad(total, inputs[0] + inputs[1])]
 
 

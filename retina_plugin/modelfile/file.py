@@ -74,10 +74,11 @@ def format_for(config: Mapping[str, Any]) -> int:
 
 def save_model(path: str | os.PathLike[str], model: ModelFile) -> None:
     """Write the file, whole or not at all. MMDetection can load it as a checkpoint."""
+    seed = {} if model.seed is None else {'seed': model.seed}
     content = dict(
         format_version=format_for(model.config),
         state_dict={name: value.detach().cpu() for name, value in model.state_dict.items()},
-        meta=dict(dataset_meta=dict(classes=tuple(model.classes)), seed=model.seed),
+        meta=dict(dataset_meta=dict(classes=tuple(model.classes)), **seed),
         config=stored_config.plain(model.config),
         thresholds=stored_config.plain(model.thresholds),
         metrics=stored_config.plain(model.metrics),

@@ -79,6 +79,12 @@ def test_the_seed_decides_the_weights_and_load_from_starts_from_them(project, ru
     torch.testing.assert_close(kept, read(run.model)['state_dict']['bbox_head.retina_reg.weight'])
 
 
+def test_runs_with_no_seed_differ(project, tmp_path):
+    settings = dict(data=project.data, epochs=1, cfg_options={'randomness.seed': None})
+    runs = [rp.train(project.config, work_dir=tmp_path / name, **settings) for name in 'ab']
+    assert len({read(each.model)['meta']['seed'] for each in runs}) == 2
+
+
 def test_a_model_that_learned_nothing_says_so(project, tmp_path, capsys):
     options = {'model.test_cfg.score_thr': 0.999}
     rp.train(project.config, data=project.data, work_dir=tmp_path, epochs=1, cfg_options=options)

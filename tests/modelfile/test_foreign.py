@@ -264,7 +264,8 @@ def test_with_no_config_it_trains_the_files_network(coco_file, import_first, tmp
     torch.testing.assert_close(new[:, [0, 2]], old[:, [18, 10]], rtol=0, atol=2e-4)
     assert new[:, 1].abs().max() < 2e-4
     key = 'layer4.0.conv1.weight'
-    assert 0 < (after[f'backbone.{key}'] - before[f'backbone.body.{key}']).abs().max() < 2e-4
+    moved = after[f'backbone.{key}'] - before[f'backbone.body.{key}']
+    assert 0 < moved.square().mean().sqrt() < 1e-4  # Muon bounds a layer's mean step instead.
 
 
 def test_a_config_of_another_network_is_refused(coco_file, tiny_config, tmp_path):

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -47,7 +46,7 @@ def test_on_cuda():
 def test_kernel_in_the_interpreter():
     pytest.importorskip('triton')
     # Triton chooses between compiler and interpreter when it is imported.
-    env = {**os.environ, 'TRITON_INTERPRET': '1', 'PYTHONPATH': str(Path(__file__).parents[1])}
+    env = {**os.environ, 'TRITON_INTERPRET': '1', 'PYTHONPATH': os.pathsep.join(sys.path)}
     done = subprocess.run(
         [sys.executable, '-m', 'helpers.summed_loss'], env=env, capture_output=True, text=True
     )
