@@ -49,6 +49,7 @@ def train(
     resume: bool | StrPath = False,
     seed: int | None = None,
     device: str | None = None,
+    missing_labels: bool = False,
     amp: bool = False,
     tensorboard: bool = False,
     auto_scale_lr: bool = False,
@@ -70,6 +71,7 @@ def train(
             'torchvision-v2'. With no `config`, their own network is trained.
         resume: True to carry on from the newest checkpoint in `work_dir`, or a checkpoint's path.
         device: 'cpu', 'cuda', 'cuda:N' or 'mps'. By default an NVIDIA GPU if there is one.
+        missing_labels: Many objects have no box, so don't train on likely ones as background.
         cfg_options: Config settings by dotted key, which win over what other keywords derive.
         data_options: How to read the data: the fields of `DataOptions`, such as `images`.
 

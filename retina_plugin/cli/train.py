@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--augment', choices=AUGMENTS, help='photo never turns images upside down, and aerial does')
     add('--load-from', metavar='FILE', help='trained weights to start from: a path, URL or name')
     add('--seed', type=int, metavar='N', help='makes a run repeatable (default: a random one)')
+    add('--missing-labels', action='store_true', help='for data in which many objects have no box')
     add('--amp', action='store_true', help='train in mixed precision')
     add('--tensorboard', action='store_true', help='log to TensorBoard as well')
     add(

@@ -97,6 +97,8 @@ def _prepare_training(cfg: Config, options: Options) -> None:
         flags.apply_epochs(cfg, options.epochs)
     if options.augment:
         apply_augment(cfg, options.augment)
+    if options.missing_labels:
+        flags.apply_missing_labels(cfg)
     if options.amp:
         flags.apply_amp(cfg)
     if options.tensorboard:

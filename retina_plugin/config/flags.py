@@ -157,6 +157,18 @@ def apply_epochs(cfg: Config, epochs: int) -> None:
         cfg.train_dataloader.sampler.type = 'DefaultSampler'
 
 
+def apply_missing_labels(cfg: Config) -> None:
+    """Have the head ignore likely objects that have no box, by the config's own score if any.
+
+    Raises:
+        UserError: The head is not ours.
+    """
+    head = cfg.model.get('bbox_head', {})
+    if type_name(head) != 'PriorRetinaHead':
+        raise UserError("--missing-labels needs model.bbox_head.type='PriorRetinaHead'.")
+    head.ignore_background_above = head.get('ignore_background_above') or 0.25
+
+
 def apply_amp(cfg: Config) -> None:
     """Turn on mixed precision, keeping the config's own choice of dtype and loss scale."""
     if 'Amp' not in type_name(cfg.optim_wrapper):

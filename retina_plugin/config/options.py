@@ -37,6 +37,7 @@ class Options:
     seed: int | None = None
     load_from: str | None = None
     resume: bool | str = False
+    missing_labels: bool = False
     amp: bool = False
     tensorboard: bool = False
     auto_scale_lr: bool = False

@@ -19,7 +19,7 @@ from retina_plugin.errors import UserError
 from retina_plugin.models import level_losses
 from retina_plugin.models.anchor_cache import AnchorCache, Grid
 from retina_plugin.models.detection import detect, marked_anchors
-from retina_plugin.models.missing_labels import MissingLabels
+from retina_plugin.models.missing_labels import ignore_likely_objects
 from retina_plugin.models.prior import DEFAULT_PRIOR, Prior, prior_bias, with_prior
 from retina_plugin.models.targets import Targets, build_targets
 from retina_plugin.ops.matching import AnchorState
@@ -44,6 +44,8 @@ class PriorRetinaHead(RetinaHead):
         sparse_box_tower: On a CPU, run the box subnet only on the cells that are read.
         threshold_first: When predicting, drop anchors by score before sorting and decoding.
         anchor_cache_size: How many input shapes' anchors to keep.
+        ignore_background_above: For data with unlabelled objects: a background anchor that
+            scores over this, away from every box, is ignored.
 
     Raises:
         UserError: A setting is out of range, or the class loss can't take the soft targets.
@@ -61,7 +63,7 @@ class PriorRetinaHead(RetinaHead):
         sparse_box_tower: bool = True,
         threshold_first: bool = True,
         anchor_cache_size: int = 16,
-        missing_labels: Any = None,
+        ignore_background_above: float | None = None,
         init_cfg: Any = None,
         **kwargs: Any,
     ) -> None:
@@ -73,13 +75,18 @@ class PriorRetinaHead(RetinaHead):
         self.label_smoothing, self.soft_target, self.padding = label_smoothing, soft_target, padding
         self.sparse_box_tower, self.threshold_first = sparse_box_tower, threshold_first
         self.anchor_cache = AnchorCache(self.prior_generator, anchor_cache_size)
-        self.missing_labels = missing_labels and MissingLabels(**missing_labels)
+        self.ignore_background_above = ignore_background_above
         miner = (self.train_cfg or {}).get('miner')
         self.miner = miner and TASK_UTILS.build(miner)
         self._check_settings()
 
     def _check_settings(self) -> None:
-        self.prior_bias()
+        prior, above = float(self.prior_bias().sigmoid().max()), self.ignore_background_above
+        if above is not None and not (self.use_sigmoid_cls and prior < above < 1):
+            raise UserError(
+                f'ignore_background_above is {above}. It needs a loss with use_sigmoid=True, and '
+                f'must be under 1 and over the {prior:.2g} that a fresh head scores.'
+            )
         if self.soft_target not in _SOFT_TARGETS:
             raise UserError(f'soft_target is {self.soft_target!r}, not one of {_SOFT_TARGETS}.')
         if self.padding not in _PADDING_RULES:
@@ -129,6 +136,8 @@ class PriorRetinaHead(RetinaHead):
     def _losses(
         self, logits: Sequence[Tensor], deltas: Sequence[Tensor], grid: Grid, targets: Targets
     ) -> dict[str, Any]:
+        if (above := self.ignore_background_above) is not None:
+            targets = ignore_likely_objects(logits, targets, self.cls_out_channels, above)
         normaliser = self._normaliser(targets.count.float())
         rows = level_losses.box_rows(level_losses.joined(deltas), targets, pick=deltas[0].is_cpu)
         scores = level_losses.object_scores(self, rows, targets)

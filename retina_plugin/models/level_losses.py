@@ -134,10 +134,6 @@ def class_loss(
     weights = (targets.state != AnchorState.IGNORE).float()
     if (object_weight := head.train_cfg.get('pos_weight', -1)) > 0:
         weights.masked_fill_(targets.is_object, object_weight)
-    if head.missing_labels:
-        labels, weights, scores = head.missing_labels.revise(
-            logits, targets, labels, weights, scores
-        )
     if isinstance(loss, CutoffFocalLoss) and loss.takes_maps:
         labelled = targets.labelled
         return loss.on_map(logits, labels, weights, scores, background, normaliser, labelled)

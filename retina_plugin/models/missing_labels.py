@@ -1,28 +1,27 @@
 """Training on data in which some objects were never given a box."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from retina_plugin.models.targets import Targets
+from retina_plugin.ops.matching import AnchorState
 
-@dataclass(frozen=True)
-class MissingLabels:
-    """Changes the loss of the background anchors that the model is sure are objects."""
+# An anchor that overlaps a box by more scores high because of that box, not an unlabelled one.
+_NEAR_A_BOX = 0.2
 
-    score: float = 0.3
-    weight: float = 0.0
-    iou: float = 0.2
-    target: float = 1.0
 
-    @torch.no_grad()
-    def revise(
-        self, logits: Tensor, targets: Any, labels: Tensor, weights: Tensor, scores: Any
-    ) -> Any:
-        best, guess = logits.permute(0, 2, 3, 1).reshape(*labels.shape, -1).max(dim=2)
-        sure = (best.float().sigmoid() > self.score) & (targets.state == 0)
-        sure &= targets.iou < self.iou
-        if scores is not None:
-            scores = scores.masked_fill(sure, self.target)
-        return torch.where(sure, guess, labels), weights.masked_fill(sure, self.weight), scores
+@torch.no_grad()
+def ignore_likely_objects(
+    logits: Sequence[Tensor], targets: Targets, classes: int, above: float
+) -> Targets:
+    """Ignore the background anchors, away from every box, that score over `above` in any class."""
+    assert targets.iou is not None
+    best = [
+        level.unflatten(1, (-1, classes)).amax(2).permute(0, 2, 3, 1).flatten(1) for level in logits
+    ]
+    likely = (torch.cat(best, dim=1).float().sigmoid() > above) & (targets.iou < _NEAR_A_BOX)
+    likely &= targets.state == AnchorState.BACKGROUND
+    return replace(targets, state=targets.state.masked_fill(likely, AnchorState.IGNORE))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from retina_plugin.models.anchor_cache import AnchorCache
-    from retina_plugin.models.missing_labels import MissingLabels
 
 
 class Head(Protocol):
@@ -26,7 +25,7 @@ class Head(Protocol):
     train_cfg: ConfigDict
     retina_cls: nn.Conv2d
     anchor_cache: 'AnchorCache'
-    missing_labels: 'MissingLabels | None'
+    ignore_background_above: float | None
     assigner: Any
     sampler: Any
     bbox_coder: Any

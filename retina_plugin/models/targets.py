@@ -30,7 +30,7 @@ class Targets:
     labels: Tensor  # (1 + M,)
     scores: Tensor | None  # (1 + M,), where the data gives scores.
     count: Tensor  # What the losses are divided by, before ranks are pooled.
-    iou: Tensor | None = None  # (B, N) with the nearest box, for `missing_labels`.
+    iou: Tensor | None = None  # (B, N) with the nearest box, kept only where it is needed.
     labelled: Tensor | None = None  # (B, classes) bool, if some image does not label them all.
 
     @property
@@ -41,8 +41,7 @@ class Targets:
     def by_level(self, counts: list[int]) -> list['Targets']:
         """The same targets, cut into the pyramid's levels."""
         parts = self.anchors.split(counts), self.state.split(counts, 1), self.box.split(counts, 1)
-        ious = [None] * len(counts) if self.iou is None else self.iou.split(counts, 1)
-        return [replace(self, anchors=a, state=s, box=b, iou=i) for a, s, b, i in zip(*parts, ious)]
+        return [replace(self, anchors=a, state=s, box=b, iou=None) for a, s, b in zip(*parts)]
 
 
 def build_targets(
@@ -92,7 +91,7 @@ def build_targets(
         labels=F.pad(labels, (1, 0), value=classes),
         scores=scores,
         count=(state != AnchorState.IGNORE if counts_background else state > 0).sum(),
-        iou=torch.stack(ious) if head.missing_labels else None,
+        iou=None if head.ignore_background_above is None else torch.stack(ious),
         labelled=_labelled(metas, classes, grid.anchors.boxes),
     )
 
