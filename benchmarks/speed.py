@@ -31,8 +31,10 @@ def all_cases(args):
         'assigner-1000': partial(assigner, 1000),
         'assigner-3000': partial(assigner, 3000, with_stock=False),  # Stock needs about 20 GB.
         'assigner-10000': partial(assigner, 10000, with_stock=False),
-        'step': partial(cases.step, size, args.amp),
-        'step-300-boxes': partial(cases.step, size, args.amp, boxes=300, peers=False),
+        'step': partial(cases.step, size, args.amp, args.batch_size),
+        'step-300-boxes': partial(
+            cases.step, size, args.amp, args.batch_size, boxes=300, peers=False
+        ),
     }
     if args.checkpoint and args.image:
         inference = partial(cases.inference, size, args.checkpoint, args.image)
@@ -71,6 +73,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('only', nargs='*', help='case names (default: all)')
     parser.add_argument('--size', type=int, nargs=2, default=(800, 1344), metavar=('H', 'W'))
+    parser.add_argument('--batch-size', type=int, default=2, help='images in a step')
     parser.add_argument('--repeats', type=int, default=20 if cases.DEVICE == 'cuda' else 3)
     parser.add_argument('--checkpoint', help='a model.pth trained with retinanet_r50_fpn_focal')
     parser.add_argument('--image', help='a picture of what it was trained on')

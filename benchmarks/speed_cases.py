@@ -105,9 +105,9 @@ def assigner(size, boxes, with_stock=True):
     }
 
 
-def step(size, amp, boxes=7, peers=True):
+def step(size, amp, images=2, boxes=7, peers=True):
     """With `peers`, stock and torchvision also get our memory layout, for a fair ratio."""
-    batch = synthetic_batch(2, size, boxes, 80)
+    batch = synthetic_batch(images, size, boxes, 80)
 
     def mmdet_step(name, changes=None):
         model = detector(name, changes)
@@ -124,6 +124,8 @@ def step(size, amp, boxes=7, peers=True):
     contenders = {name: mmdet_step(name) for name in names}
     if not peers:
         return contenders
+    if DEVICE == 'cuda':
+        contenders['ours, fold_bn=False'] = mmdet_step('ours', {'model.backbone.fold_bn': False})
     contenders['stock, channels-last'] = mmdet_step(
         'stock', {'model.type': 'ChannelsLastRetinaNet'}
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from logging import WARNING
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from mmdet.models.detectors import RetinaNet
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.registry import MODELS
 from mmdet.structures import SampleList
+from mmengine.logging import print_log
 from torch import Tensor
 
 from retina_plugin.compat import narrow_convs
@@ -21,6 +23,7 @@ def _convolutions(detector: Any, images: Tensor) -> Any:
 
 @cache
 def _compiled(backend: Any) -> Callable[[Any, Tensor], Any]:
+    print_log('Compiling the network. The first step can take several minutes.', 'current', WARNING)
     # Without this, Inductor specialises each conv's backward pass on height x width.
     options: Any = {'force_layout_optimization': True} if backend == 'inductor' else None
     return torch.compile(_convolutions, backend=backend, options=options)
