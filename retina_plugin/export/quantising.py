@@ -17,6 +17,7 @@ _FOLLOWERS = {'Relu': 1, 'MaxPool': 1, 'Resize': 1, 'Add': 2}
 # An x86 processor without VNNI adds pairs of uint8 x int8 products in 16 bits, and clips the sum.
 # Weights within +-64 keep it under 2 * 255 * 64, so every processor gives the same answer.
 _WEIGHTS: dict[str, Any] = dict(per_channel=True, reduce_range=True)
+_STEPS = 64
 
 
 def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
@@ -28,6 +29,8 @@ def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
     proto = onnx.load_from_string(file)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     _inline_copies(proto.graph)
+    integer_nodes = _integer_nodes(proto.graph)
+    _round_kernels(proto.graph, integer_nodes)
     # The exporter has folded the batch norms already. Unmarked, the graph would draw a warning.
     tools.quant_utils.add_pre_process_metadata(proto)
     feeds = ({INPUT: as_batch([image])} for image in images)
@@ -39,7 +42,7 @@ def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
             path,
             SimpleNamespace(get_next=lambda: next(feeds, None)),
             op_types_to_quantize=['Conv', *_FOLLOWERS],
-            nodes_to_quantize=_integer_nodes(proto.graph),
+            nodes_to_quantize=integer_nodes,
             activation_type=tools.QuantType.QUInt8,
             **_WEIGHTS,
         )
@@ -49,6 +52,26 @@ def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
         proto = onnx.load(path)
     onnx.helper.set_model_props(proto, metadata)
     return proto.SerializeToString()
+
+
+def rounded(weight: np.ndarray) -> np.ndarray:
+    """An (out, in, H, W) weight on the quantiser's steps, with each H x W kernel's sum kept.
+
+    Neighbouring cells are much alike, so an error in the sum costs far more than one in a value.
+    """
+    kernels = weight.reshape(*weight.shape[:2], -1).astype(np.float64)
+    step = np.abs(kernels).max(axis=(1, 2), keepdims=True).clip(min=1e-30) / _STEPS
+    whole, rest = np.divmod(kernels / step, 1)
+    goes_up = (-rest).argsort().argsort() < rest.sum(axis=2, keepdims=True).round()
+    return ((whole + goes_up) * step).reshape(weight.shape).astype(weight.dtype)
+
+
+def _round_kernels(graph: Any, nodes: list[str]) -> None:
+    arrays = require('onnx').numpy_helper
+    names = {each.input[1] for each in graph.node if each.op_type == 'Conv' and each.name in nodes}
+    for each in graph.initializer:
+        if each.name in names:
+            each.CopyFrom(arrays.from_array(rounded(arrays.to_array(each)), each.name))
 
 
 def _inline_copies(graph: Any) -> None:

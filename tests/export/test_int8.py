@@ -11,6 +11,7 @@ from retina_plugin import Detector
 from retina_plugin.cli.main import main
 from retina_plugin.errors import UserError
 from retina_plugin.export import export_model, trial
+from retina_plugin.export.quantising import rounded
 from retina_plugin.export.result import Measured, int8_warnings
 from retina_plugin.predict import score_onnx
 
@@ -104,3 +105,14 @@ def test_int8_and_data_go_together_and_the_data_must_suit_the_model(tmp_path, mo
         with pytest.raises(UserError, match=message):
             export_model(model, tmp_path / 'out' / 'm.onnx', **options)
     assert not (tmp_path / 'out').exists()
+
+
+def test_rounding_keeps_each_kernels_sum_to_half_a_step():
+    weight = np.random.default_rng(0).normal(size=(5, 40, 3, 3)).astype(np.float32)
+    weight[4] = 0
+    found, step = rounded(weight), np.abs(weight[:4]).max(axis=(1, 2, 3), keepdims=True) / 64
+    steps, errors = found[:4] / step, (found - weight)[:4] / step
+    np.testing.assert_allclose(steps, steps.round(), atol=1e-4)
+    np.testing.assert_allclose(np.abs(steps).max(axis=(1, 2, 3)), 64, atol=1e-4)
+    assert np.abs(errors).max() < 1 and np.abs(errors.sum(axis=(2, 3))).max() < 0.501
+    assert not found[4].any()
