@@ -8,6 +8,7 @@ model = dict(
         name='vit_small_patch14_dinov2',
         trained_blocks=4,
         tapped_blocks=(5, 8, 11),
+        window=320,  # `retina train` keeps this equal to the pipeline's crop_size.
         init_cfg=dict(type='Pretrained', checkpoint='hf://facebook/dinov2-small'),
     ),
     neck=dict(in_channels=[128, 1152, 1152], start_level=0),

@@ -64,6 +64,7 @@ def build_config(
     else:
         tiling.read_for_training(cfg, options.tile, options.bands)
         sizing.fit_to_data(cfg, options)
+        sizing.share_window(cfg, options)
         _finish_training(cfg, options)
     return cfg
 

@@ -59,6 +59,14 @@ def fit_to_data(cfg: Config, options: Options) -> None:
     cfg.auto_epochs, cfg.auto_window, cfg.choices = None, False, [each for each in said if each]
 
 
+def share_window(cfg: Config, options: Options) -> None:
+    """Give a backbone that reads by windows the size that it is trained at."""
+    backbone = cfg.model.get('backbone') or {}
+    views = [step for step in dicts_in(cfg.train_dataloader) if type_name(step) == 'RandomView']
+    if views and backbone.get('window') and 'model.backbone.window' not in options.cfg_options:
+        backbone['window'] = _whole_cells(views[0]['crop_size'])
+
+
 def _fit_epochs(cfg: Config, splits: list[Split], asked: str, flagged: bool) -> str | None:
     tile, loop = reading_of(cfg).tile, cfg.train_cfg
     samples = sum(count_windows(one.images.size, tile) if tile else len(one) for one in splits)

@@ -42,6 +42,8 @@ class TimmBackbone(BaseModule):
         trained_blocks: For a transformer, train only this many of its last blocks.
         tapped_blocks: For a transformer, the blocks whose tokens are joined. By default the last.
         stem_channels: For a transformer, the width of each half of the stride 8 map.
+        window: For a transformer, the side in pixels of the images that it trains on. It reads a
+            larger image in overlapping windows of that side, as it is less exact at other sizes.
         options: Further arguments of `timm.create_model`, such as `drop_path_rate`.
         init_cfg: `dict(type='Pretrained', checkpoint='hf://timm/NAME.TAG')`, or a local file.
             DINOv2's weights may also be Meta's own, such as 'hf://facebook/dinov2-small'.
@@ -58,6 +60,7 @@ class TimmBackbone(BaseModule):
         trained_blocks: int | None = None,
         tapped_blocks: Sequence[int] = (-1,),
         stem_channels: int = 64,
+        window: int | None = None,
         options: dict[str, Any] | None = None,
         init_cfg: dict[str, Any] | None = None,
     ) -> None:
@@ -74,7 +77,9 @@ class TimmBackbone(BaseModule):
         # A model file may name these options, and must not make timm open a file or a URL.
         if fetching := [key for key in options or () if key.startswith(('pretrained', 'check'))]:
             raise UserError(f'Give the weights in init_cfg, not in options.{fetching[0]}.')
-        self.name = name
+        if window is not None and not (type(window) is int and window >= 2 * _TOKEN):
+            raise UserError(f'window must be None or at least {2 * _TOKEN} px, not {window!r}.')
+        self.name, self.window = name, window
         self.net: Any = timm.create_model(name, num_classes=0, **(options or {}))
         self.is_transformer = type(self.net) is timm.models.VisionTransformer
         if self.is_transformer:
@@ -132,11 +137,27 @@ class TimmBackbone(BaseModule):
         return fine, tokens, F.avg_pool2d(tokens, 2)
 
     def _token_map(self, images: Tensor) -> Tensor:
-        """(B, C, H / 16, W / 16). timm's own resizing of the positions can't be exported."""
+        """(B, C, H / 16, W / 16)."""
         net, embed = self.net, self.net.patch_embed
         rows, columns = images.shape[2] // _TOKEN, images.shape[3] // _TOKEN
         size = rows * embed.patch_size[0], columns * embed.patch_size[1]
         x = embed.proj(F.interpolate(images, size, mode='bilinear'))
+        if self.window is None:
+            return self._attend(x)
+        (down, blend_down), (across, blend_across) = (
+            _windows(torch.arange(side, device=x.device), self.window // _TOKEN)
+            for side in (rows, columns)
+        )
+        x = x.index_select(2, down.flatten()).index_select(3, across.flatten())
+        x = x.reshape(-1, net.embed_dim, *down.shape, *across.shape).permute(0, 2, 4, 1, 3, 5)
+        x = self._attend(x.reshape(-1, net.embed_dim, down.shape[1], across.shape[1]))
+        x = x.reshape(-1, down.shape[0], across.shape[0], *x.shape[1:]).permute(0, 3, 1, 4, 2, 5)
+        x = x.reshape(-1, self.out_channels[1], blend_down.shape[1], blend_across.shape[1])
+        return blend_down.to(x.dtype) @ x @ blend_across.to(x.dtype).T
+
+    def _attend(self, x: Tensor) -> Tensor:
+        """The tapped blocks' tokens for a map of patches. timm's own way can't be exported."""
+        net, embed, (rows, columns) = self.net, self.net.patch_embed, x.shape[2:]
         x = embed.norm(x.flatten(2).transpose(1, 2))
         prefix = torch.cat(
             [x.new_zeros(1, 0, net.embed_dim)]
@@ -157,6 +178,20 @@ class TimmBackbone(BaseModule):
                 taps.append(net.norm(x[:, net.num_prefix_tokens :]))
         tokens = torch.cat(taps, dim=2)
         return tokens.reshape(-1, rows, columns, self.out_channels[1]).permute(0, 3, 1, 2)
+
+
+def _windows(places: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """The (N, side) places in each window along an axis, and the matrix that blends them back.
+
+    A place counts most in the window whose middle is nearest. The arithmetic is on tensors, so
+    that an exported graph takes any size.
+    """
+    within, last = places[:side], places[-side:][:1]
+    order = places[: places[: -side : side * 3 // 4].shape[0] + 1]
+    covered = (order * last // order[-1:].clamp(min=1))[:, None] + within
+    weights = torch.minimum(within + 1, within[-1:] + 1 - within).float().square()
+    blend = ((places[:, None, None] == covered) * weights).flatten(1)
+    return covered, blend / blend.sum(dim=1, keepdim=True)
 
 
 def _as_timm(weights: dict[str, Tensor]) -> dict[str, Tensor]:

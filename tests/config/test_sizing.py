@@ -77,3 +77,16 @@ def test_large_objects_fit_in_the_window(tmp_path, sides, options, image, window
     view, resize = cfg.train_dataloader.dataset.pipeline[2], cfg.val_dataloader.dataset.pipeline[1]
     assert (max(resize.scale), max(view.scale), view.crop_size) == (image, image, window)
     assert len(cfg.choices) == 1 + (max(sides) > 250)
+
+
+@pytest.mark.parametrize(
+    ('options', 'window'),
+    [
+        ({}, 320),
+        (dict(image_size=1280), 640),
+        (dict(cfg_options={'model.backbone.window': 96}), 96),
+    ],
+)
+def test_a_transformers_window_is_the_one_it_trains_on(options, window):
+    cfg = build_config(Options(config='retinanet_dinov2_fpn_focal', **options))
+    assert cfg.model.backbone.window == window

@@ -24,7 +24,7 @@ def test_a_vision_transformer_with_patches_of_14_takes_any_size(tmp_path):
     options = dict(embed_dim=16, depth=1, num_heads=2, img_size=56, init_values=1.0)
     cfg.merge_from_dict(
         {
-            'model.backbone': dict(options=options, tapped_blocks=(0,), stem_channels=8),
+            'model.backbone': dict(options=options, tapped_blocks=(0,), stem_channels=8, window=96),
             'model.neck': dict(in_channels=[16, 16, 16], out_channels=32),
             'model.bbox_head': dict(in_channels=32, feat_channels=32, num_classes=3),
             'model.bbox_head.norm_cfg.num_groups': 2,

@@ -1,3 +1,4 @@
+import itertools
 import sys
 
 import pytest
@@ -25,6 +26,24 @@ def test_a_transformers_tokens_are_timms(tmp_path):
     smaller = torch.nn.functional.interpolate(images, (56, 56), mode='bilinear')
     expected = net.forward_features(smaller)[:, 1:].transpose(1, 2).unflatten(2, (4, 4))
     torch.testing.assert_close(backbone(images)[1], expected)
+
+
+@pytest.mark.parametrize(
+    ('size', 'tops', 'lefts'),
+    [((64, 32), [0], [0]), ((96, 160), [0, 2], [0, 3, 6]), ((32, 128), [0], [0, 2, 4])],
+)
+def test_a_large_image_is_a_blend_of_its_windows(tmp_path, size, tops, lefts):
+    weights = timm.create_model(VIT, **SMALL, init_values=1.0).state_dict()
+    whole, windowed = (loaded(tmp_path, weights, window=side).eval() for side in (None, 64))
+    images, shape = torch.randn(2, 3, *size), [side // 16 for side in size]
+    total, shares = torch.zeros(2, 24, *shape), torch.zeros(shape)
+    tent = {2: torch.ones(2), 4: torch.tensor([1.0, 4, 4, 1])}
+    for top, left in itertools.product(tops, lefts):
+        tokens = whole(images[..., 16 * top : 16 * top + 64, 16 * left : 16 * left + 64])[1]
+        share = torch.outer(*(tent[side] for side in tokens.shape[2:]))
+        total[..., top : top + 4, left : left + 4] += share * tokens
+        shares[top : top + 4, left : left + 4] += share
+    torch.testing.assert_close(windowed(images)[1], total / shares, rtol=0, atol=1e-4)
 
 
 def test_metas_names_for_dinov2_load(tmp_path):
