@@ -10,6 +10,19 @@ Collections:
     README: docs/model_zoo.md
 
 Models:
+  - Name: retinanet_r18_fpn_focal_photo
+    In Collection: retina-plugin
+    Config: configs/retinanet_r18_fpn_focal_photo.py
+    Metadata:
+      Training Data: Aquarium
+      Epochs: 20
+      Commands:
+        - retina train retinanet_r18_fpn_focal_photo --data aquarium --seed 0 --work-dir run
+    Results:
+      - Task: Object Detection
+        Dataset: Aquarium
+        Metrics: {box AP: 35.6, box AP50: 71.2}
+
   - Name: retinanet_r18_fpn_focal_small
     In Collection: retina-plugin
     Config: configs/retinanet_r18_fpn_focal_small.py
