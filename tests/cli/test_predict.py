@@ -155,7 +155,8 @@ def test_pseudo_labels_are_read_back_as_objects_and_ignore_regions(tmp_path, mod
     for crowd, (low, high) in enumerate([(0.3, 1), (0.15, 0.3)]):
         scores = [each['model_score'] for each in annotations if each['iscrowd'] == crowd]
         assert low <= min(scores) < 0.5 and max(scores) < high
-    assert load_data(moved).classes == CLASSES
+    data = load_data(moved)
+    assert data.classes == CLASSES and 'model_score' not in repr(list(data.findings))
 
     dataset = RetinaDataset(moved / 'pseudo_labels.json', split='all', test_mode=True)
     assert len(dataset) == 3

@@ -116,7 +116,8 @@ def _read_file(source: Source, file: Path, split: str) -> Draft:
 
 def _parse(source: Source, file: Path) -> dict[str, list]:
     """The three lists, with annotations shrunk as they are parsed so that masks never pile up."""
-    known, unread = set(_Annotation._fields), set[str]()
+    known = {*_Annotation._fields, 'model_score'}  # `predict --coco` notes that for people.
+    unread = set[str]()
 
     def shrink(entry: dict) -> Any:
         if 'category_id' not in entry or 'image_id' not in entry or 'file_name' in entry:
