@@ -65,13 +65,14 @@ def apply_overrides(cfg: Config, settings: Mapping[str, Any]) -> None:
         cfg.merge_from_dict(copy.deepcopy(dict(settings)))
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f'--cfg-options does not fit the config: {error}') from error
-    for path in _paths(settings):
+    for path in key_paths(settings):
         _check(cfg, before, path)
 
 
-def _paths(settings: Mapping[str, Any]) -> Iterator[list[str]]:
+def key_paths(settings: Mapping[str, Any]) -> Iterator[list[str]]:
+    """The keys that lead to each value, whether they were given dotted or nested."""
     for key, value in settings.items():
-        inner = _paths(value) if value and isinstance(value, Mapping) else [[]]
+        inner = key_paths(value) if value and isinstance(value, Mapping) else [[]]
         yield from (str(key).split('.') + rest for rest in inner)
 
 
@@ -125,7 +126,7 @@ def _why_unread(cfg: dict[str, Any], name: str) -> str:
 
 def _deeper(node: Mapping[str, Any], name: str, above: Sequence[str] = ()) -> str:
     """A sentence that suggests the keys further inside `node` that end in `name`, if any do."""
-    places = ['.'.join([*above, *path]) for path in _paths(node) if path[-1] == name]
+    places = ['.'.join([*above, *path]) for path in key_paths(node) if path[-1] == name]
     return f' Did you mean {" or ".join(places[:3])}?' if places else ''
 
 

@@ -9,6 +9,7 @@ from mmengine import Config
 from retina_plugin.config import flags, schedule
 from retina_plugin.config.lookup import dicts_in, inner_datasets, type_name
 from retina_plugin.config.options import Options
+from retina_plugin.config.overrides import key_paths
 from retina_plugin.config.tiling import data_behind, reading_of
 from retina_plugin.data.records import Kind, Split
 from retina_plugin.data.windows import count_windows
@@ -63,7 +64,8 @@ def share_window(cfg: Config, options: Options) -> None:
     """Give a backbone that reads by windows the size that it is trained at."""
     backbone = cfg.model.get('backbone') or {}
     views = [step for step in dicts_in(cfg.train_dataloader) if type_name(step) == 'RandomView']
-    if views and backbone.get('window') and 'model.backbone.window' not in options.cfg_options:
+    asked = any(path == ['model', 'backbone', 'window'] for path in key_paths(options.cfg_options))
+    if views and backbone.get('window') and not asked:
         backbone['window'] = _whole_cells(views[0]['crop_size'])
 
 

@@ -37,6 +37,10 @@ from retina_plugin.modelfile.foreign import open_weights
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 
 
+def _misses_labels(config: Any) -> bool:
+    return config.get('model', {}).get('bbox_head', {}).get('ignore_background_above') is not None
+
+
 def _count(number: int, one: str, many: str) -> str:
     return f'{number:,} {one if number == 1 else many}'
 
@@ -165,6 +169,8 @@ class RetinaRunner(Runner):
                     f'{self.resumed_from} read its images in another way. Give the same data, '
                     f'--tile and --bands.\n  Then: {then.describe()}\n  Now:  {now.describe()}'
                 )
+            if _misses_labels(found[0][1].get('config') or {}) and not _misses_labels(self.cfg):
+                raise UserError(f'{self.resumed_from} was trained with --missing-labels. Add it.')
             if (seed := found[0][1]['meta'].get('seed')) is not None:
                 self._randomness_cfg = {**self._randomness_cfg, 'seed': seed}
                 self.set_randomness(**self._randomness_cfg)

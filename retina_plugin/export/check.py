@@ -20,8 +20,9 @@ from retina_plugin.predict.onnx_network import fixed_shape, open_session, requir
 from retina_plugin.predict.settings import Decoding, Settings
 from retina_plugin.predict.torch_network import TorchNetwork
 
-# (images, height, width). Neither is the traced size, and one is a multiple of the stride.
-_PROBES = ((2, 150, 203), (1, 224, 96))
+# (images, height, width). Neither is the traced size. The second is a multiple of the stride, and
+# takes several of a transformer's windows.
+_PROBES = ((2, 150, 203), (1, 608, 96))
 _PIXELS = 0.05  # How far a box's side may be from PyTorch's.
 _RELATIVE = 0.002  # And a score, as a share of it,
 _SMALL_SCORE = 0.005  # after this is added: ONNX Runtime's sigmoid is rough near 0.

@@ -37,6 +37,7 @@ def recipe_for(source: StrPath, keep_size: bool = True) -> tuple[Config, Reading
     else:
         cfg = load_config(_recipe_of(model['backbone']))
     cfg.model = model
+    cfg.model.get('bbox_head', {}).pop('ignore_background_above', None)  # It suited other data.
     was_trained_here = is_ours and ('epoch' in file.metrics or 'optimizer' in checkpoint)
     side = flags.longer_side(Config(dict(test_dataloader=file.config['test_pipeline'])))
     if keep_size and was_trained_here and side and side != flags.longer_side(cfg):

@@ -87,6 +87,8 @@ class PriorRetinaHead(RetinaHead):
                 f'ignore_background_above is {above}. It needs a loss with use_sigmoid=True, and '
                 f'must be under 1 and over the {prior:.2g} that a fresh head scores.'
             )
+        if above is not None and self.miner:
+            raise UserError('ignore_background_above would ignore what the miner picks.')
         if self.soft_target not in _SOFT_TARGETS:
             raise UserError(f'soft_target is {self.soft_target!r}, not one of {_SOFT_TARGETS}.')
         if self.padding not in _PADDING_RULES:

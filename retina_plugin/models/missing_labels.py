@@ -19,9 +19,10 @@ def ignore_likely_objects(
 ) -> Targets:
     """Ignore the background anchors, away from every box, that score over `above` in any class."""
     assert targets.iou is not None
-    best = [
-        level.unflatten(1, (-1, classes)).amax(2).permute(0, 2, 3, 1).flatten(1) for level in logits
-    ]
-    likely = (torch.cat(best, dim=1).float().sigmoid() > above) & (targets.iou < _NEAR_A_BOX)
+    rows = [level.permute(0, 2, 3, 1).reshape(len(level), -1, classes) for level in logits]
+    if targets.labelled is not None:  # The other classes are ignored on such an image already.
+        rows = [level.masked_fill(~targets.labelled[:, None], -torch.inf) for level in rows]
+    best = torch.cat([level.amax(dim=2) for level in rows], dim=1)
+    likely = (best.float().sigmoid() > above) & (targets.iou < _NEAR_A_BOX)
     likely &= targets.state == AnchorState.BACKGROUND
     return replace(targets, state=targets.state.masked_fill(likely, AnchorState.IGNORE))

@@ -16,7 +16,7 @@ from retina_plugin.models.assigner import IgnoreStateAssigner
 from retina_plugin.models.guards import require
 from retina_plugin.models.protocol import Head
 from retina_plugin.ops.constants import constant
-from retina_plugin.ops.matching import AnchorState, Matches
+from retina_plugin.ops.matching import AnchorState, Matches, Rules, match
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,14 @@ def build_targets(
     direct = takes_all and type(head.assigner).assign is IgnoreStateAssigner.assign
     border = head.train_cfg.get('allowed_border', -1)
 
-    states, rows, ious, first_row = [], [], [], 1
+    states, rows, first_row = [], [], 1
     for each, meta, regions in zip(instances, metas, ignored or [None] * len(instances)):
         padding = head.anchor_cache.padding(grid, meta, head.padding, border)
         if direct:
-            state, box, iou = head.assigner.match(grid.anchors, each, regions, padding, grid.counts)
+            state, box, _ = head.assigner.match(grid.anchors, each, regions, padding, grid.counts)
         else:
-            state, box, iou = _assign_and_sample(head, grid, each, regions, padding)
+            state, box, _ = _assign_and_sample(head, grid, each, regions, padding)
         states.append(state)
-        ious.append(iou)
         rows.append((box + first_row) * (state == AnchorState.OBJECT))
         first_row += len(each.labels)
     state = torch.stack(states)
@@ -83,6 +82,10 @@ def build_targets(
     # A sampler that draws a fixed number of anchors is normalised by all that it drew.
     counts_background = not takes_all and getattr(head.sampler, 'num', None) is not None
     boxes = [get_box_tensor(each.bboxes).reshape(-1, 4).float() for each in instances]
+    iou = None
+    if head.ignore_background_above is not None:  # An adaptive assigner's covers too few anchors.
+        plain = (match(grid.anchors, each, Rules(), sparse=device.type == 'cpu') for each in boxes)
+        iou = torch.stack([each.iou for each in plain])
     return Targets(
         anchors=grid.anchors.boxes,
         state=state,
@@ -91,7 +94,7 @@ def build_targets(
         labels=F.pad(labels, (1, 0), value=classes),
         scores=scores,
         count=(state != AnchorState.IGNORE if counts_background else state > 0).sum(),
-        iou=None if head.ignore_background_above is None else torch.stack(ious),
+        iou=iou,
         labelled=_labelled(metas, classes, grid.anchors.boxes),
     )
 

@@ -84,7 +84,7 @@ def test_large_objects_fit_in_the_window(tmp_path, sides, options, image, window
     [
         ({}, 320),
         (dict(image_size=1280), 640),
-        (dict(cfg_options={'model.backbone.window': 96}), 96),
+        (dict(cfg_options={'model.backbone': dict(window=96)}), 96),
     ],
 )
 def test_a_transformers_window_is_the_one_it_trains_on(options, window):

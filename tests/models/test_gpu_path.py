@@ -30,9 +30,17 @@ def batch_on(device, size=(160, 224)):
     return x, [s.to(device) for s in batch]
 
 
-def test_targets_and_loss_never_wait_for_the_device():
+@pytest.mark.parametrize(
+    'settings',
+    [
+        dict(label_smoothing=0.1, soft_target='anchor_iou'),
+        dict(soft_target='iou', reg_decoded_bbox=True, loss_bbox=dict(type='GIoULoss')),
+        dict(ignore_background_above=0.25),
+    ],
+)
+def test_targets_and_loss_never_wait_for_the_device(settings):
     # A meta tensor has no values, so item(), nonzero(), masks and branches on one all raise.
-    head = make_head(label_smoothing=0.1, soft_target='anchor_iou').to('meta')
+    head = make_head(**settings).to('meta')
     head.loss(*batch_on('meta'))
     another_shape = batch_on('meta', (128, 256))
     with NoHostData():

@@ -27,14 +27,18 @@ def run(**settings):
     return slopes, as_rows(logits).sigmoid().amax(2), iou, losses
 
 
-def test_only_high_scores_away_from_boxes_lose_their_gradient():
-    expected, score, iou, before = run()
+@pytest.mark.parametrize('topk', [None, 9])
+def test_only_high_scores_away_from_boxes_lose_their_gradient(topk):
+    assigner = dict(
+        type='IgnoreStateAssigner', pos_iou_thr=0.5, neg_iou_thr=0.4, adaptive_topk=topk
+    )
+    expected, score, iou, before = run(train_cfg=dict(assigner=assigner))
     above = float(score.detach().median()) + 1e-4
     is_background = (expected > 0).all(dim=2)
     spared = is_background & (score > above) & (iou < 0.2)
     assert spared.any() and (is_background & (score > above) & ~spared).any()
     expected[spared] = 0
-    slopes, _, _, after = run(ignore_background_above=above)
+    slopes, _, _, after = run(train_cfg=dict(assigner=assigner), ignore_background_above=above)
     torch.testing.assert_close(slopes, expected, rtol=1e-5, atol=0)
     assert after['anchors_ignored'] - before['anchors_ignored'] == spared.sum() / 2
 
@@ -44,6 +48,7 @@ def test_only_high_scores_away_from_boxes_lose_their_gradient():
     [
         dict(ignore_background_above=1.0),
         dict(ignore_background_above=0.005),
+        dict(ignore_background_above=0.25, train_cfg=dict(miner=dict(type='OHEMAnchorMiner'))),
         dict(ignore_background_above=0.25, prior_prob=None),
         dict(ignore_background_above=0.25, loss_cls=dict(type='CrossEntropyLoss')),
     ],
