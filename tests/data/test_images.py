@@ -5,7 +5,16 @@ import cv2
 import mmcv
 import numpy as np
 import pytest
-from helpers.datasets import PIPELINE, TRAIN, found, write, write_coco, write_csv, write_image
+from helpers.datasets import (
+    PIPELINE,
+    TRAIN,
+    found,
+    skip_unless_pillow_writes,
+    write,
+    write_coco,
+    write_csv,
+    write_image,
+)
 from PIL import Image, ImageOps
 
 from retina_plugin.data import RetinaDataset, load_data
@@ -110,6 +119,7 @@ def test_ordinary_files_give_the_pixels_of_stock(tmp_path, suffix, mode):
     'suffix', ['.avif', '.jp2', '.mpo', '.gif', '.tga', '.pcx', '.ppm', '.qoi']
 )
 def test_whatever_pillow_opens_is_checked_and_read(tmp_path, suffix):
+    skip_unless_pillow_writes(suffix)
     path = tmp_path / f'a{suffix}'
     Image.new('RGB', (40, 30), (204, 102, 51)).save(path)
     assert suffix in IMAGE_SUFFIXES and read_header(str(path)).stored == (40, 30)

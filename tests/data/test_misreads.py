@@ -16,6 +16,7 @@ from helpers.datasets import (
     found,
     scene_of,
     scenes_of,
+    skip_unless_pillow_writes,
     voc_xml,
     write,
     write_coco,
@@ -180,6 +181,7 @@ def test_a_yaml_may_list_images_and_give_only_a_count(tmp_path):
 def test_a_folder_of_images_may_mix_formats(tmp_path):
     write_yolo(tmp_path)
     for stem, suffix in zip(TRAIN, ('.avif', '.jp2', '.mpo')):
+        skip_unless_pillow_writes(suffix)
         (tmp_path / f'images/train/{stem}.jpg').unlink()
         write_image(tmp_path / f'images/train/{stem}{suffix}')
     assert scenes_of(load_data(tmp_path)) == SPLITS

@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -31,6 +32,11 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return path
+
+
+def skip_unless_pillow_writes(suffix):
+    if suffix not in Image.registered_extensions():
+        pytest.skip(f'This build of Pillow has no {suffix}.')
 
 
 def write_image(path, size=SIZE, **options):
