@@ -81,11 +81,11 @@ class PriorRetinaHead(RetinaHead):
         self._check_settings()
 
     def _check_settings(self) -> None:
-        prior, above = float(self.prior_bias().sigmoid().max()), self.ignore_background_above
-        if above is not None and not (self.use_sigmoid_cls and prior < above < 1):
+        bias, above = self.prior_bias(), self.ignore_background_above
+        if above is not None and not (self.use_sigmoid_cls and bias.sigmoid().max() < above < 1):
             raise UserError(
                 f'ignore_background_above is {above}. It needs a loss with use_sigmoid=True, and '
-                f'must be under 1 and over the {prior:.2g} that a fresh head scores.'
+                'must be under 1 and over the prior_prob that a fresh head scores.'
             )
         if above is not None and self.miner:
             raise UserError('ignore_background_above would ignore what the miner picks.')

@@ -66,12 +66,12 @@ def read_frames(path: str, step: int = 1) -> Iterator[tuple[Frame, np.ndarray]]:
             total = stream.frames or round((container.duration or 0) / av.time_base * rate)
             with progress(Path(path).name, total=total or None) as bar:
                 for number, frame in enumerate(_decoded(container, stream, rate)):
+                    # PyAV 17 gives the last frames no `time`, and AVI files hold none at all.
+                    timed = frame.pts is not None and container.format.name != 'avi'
+                    clock = float(frame.pts * stream.time_base) if timed else 0.0
                     if number == 0:
-                        start, matrix = frame.time or 0, _display_matrix(frame)
-                    timed = (
-                        frame.time is not None and container.format.name != 'avi'
-                    )  # AVI has no times.
-                    time = frame.time - start if timed else number / rate
+                        start, matrix = clock, _display_matrix(frame)
+                    time = clock - start if timed else number / rate
                     if number % step == 0:
                         pixels = _as_shown(frame, stream.sample_aspect_ratio or 1, matrix)
                         yield Frame(number, time, step / rate), pixels
