@@ -23,6 +23,19 @@ Models:
         Dataset: Aquarium
         Metrics: {box AP: 35.6, box AP50: 71.2}
 
+  - Name: retinanet_dinov2_fpn_focal
+    In Collection: retina-plugin
+    Config: configs/retinanet_dinov2_fpn_focal.py
+    Metadata:
+      Training Data: Aquarium
+      Epochs: 20
+      Commands:
+        - retina train retinanet_dinov2_fpn_focal --data aquarium --seed 1 --work-dir run
+    Results:
+      - Task: Object Detection
+        Dataset: Aquarium
+        Metrics: {box AP: 44.0, box AP50: 79.8}
+
   - Name: retinanet_r18_fpn_focal_small
     In Collection: retina-plugin
     Config: configs/retinanet_r18_fpn_focal_small.py
