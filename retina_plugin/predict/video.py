@@ -55,8 +55,10 @@ def read_frames(path: str, step: int = 1) -> Iterator[tuple[Frame, np.ndarray]]:
         UserError: No frame can be read, or PyAV is not installed.
     """
     av, number, time = _pyav(), -1, 0.0
+    # Before 19, PyAV refuses a file whose tags are not UTF-8 unless it is told not to.
+    lenient = dict(metadata_errors='replace') if int(av.__version__.split('.')[0]) < 19 else {}
     try:
-        with av.open(path, metadata_errors='replace') as container:
+        with av.open(path, **lenient) as container:
             stream = container.streams.best('video')
             if stream is None or stream.codec_context is None:
                 raise UserError(f'{path} holds no video that can be decoded.')

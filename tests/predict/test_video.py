@@ -1,5 +1,6 @@
 import sys
 from fractions import Fraction
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -95,6 +96,14 @@ def test_a_phones_rotation_is_followed(tmp_path, degrees):
     video = save_video(tmp_path / 'a.mp4', [0], turn=[degrees])
     ((_, pixels),), (expected,) = read_frames(video), opencv_frames(video)
     assert pixels[5, 5, 0] < 100 and np.abs(pixels - expected).mean() < 2
+
+
+def test_tags_need_not_be_utf8(tmp_path):
+    path = Path(save_video(tmp_path / 'a.mp4', [0]))
+    before, _, after = path.read_bytes().rpartition(b'Lavf')  # The name of the program.
+    assert before
+    path.write_bytes(before + b'caf\xe9' + after)
+    assert len(list(read_frames(str(path)))) == 1
 
 
 def test_a_mirrored_video_is_mirrored(tmp_path):
