@@ -92,9 +92,10 @@ def read_frames(path: str, step: int = 1) -> Iterator[tuple[Frame, np.ndarray]]:
 
 def _decoded(container: Any, stream: Any, rate: float) -> Iterator[Any]:
     """The stream's frames. Raises EOFError where FFmpeg would end early or guess without a word."""
-    end, packets = 0.0, 0
+    start, end, packets = 0.0, 0.0, 0
     for packet in container.demux():  # Sound too, since it may rightly outlast the pictures.
         if packet.pts is not None:
+            start = min(start, float(packet.pts * packet.time_base))  # Sound may start before 0.
             end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream is not stream or not packet.size:
             continue
@@ -107,10 +108,10 @@ def _decoded(container: Any, stream: Any, rate: float) -> Iterator[Any]:
             if frame.is_corrupt:
                 raise EOFError('a frame is garbled')
             yield frame
-    if stream.frames:  # A file with an index counts its length from its start, and others from 0.
-        end -= (container.start_time or 0) / 1e6
+    if stream.frames:  # A file with an index counts its length from the start that it states.
+        start = (container.start_time or 0) / 1e6
     stated = (container.duration or 0) / 1e6
-    if packets != stream.frames and end < stated - max(2 / rate, 0.1):
+    if packets != stream.frames and end - start < stated - max(2 / rate, 0.1):
         raise EOFError(f'it should last {stated:.2f} s')
     yield from stream.decode(None)
 
