@@ -64,7 +64,7 @@ Models:
     Results:
       - Task: Object Detection
         Dataset: BCCD
-        Metrics: {box AP: 59.1, box AP50: 91.5}
+        Metrics: {box AP: 58.9, box AP50: 91.6}
 
   - Name: retinanet_r50_fpn_focal
     In Collection: retina-plugin
