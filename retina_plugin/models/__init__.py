@@ -2,6 +2,7 @@
 
 from retina_plugin.models.assigner import IgnoreStateAssigner
 from retina_plugin.models.backbone import FoldedResNet
+from retina_plugin.models.cell_norm import CellNorm
 from retina_plugin.models.detector import ChannelsLastRetinaNet, FastRetinaNet
 from retina_plugin.models.ghm import BatchedGHMC, BatchedGHMR
 from retina_plugin.models.head import PriorRetinaHead
@@ -15,6 +16,7 @@ __all__ = [
     'BatchedDetDataPreprocessor',
     'BatchedGHMC',
     'BatchedGHMR',
+    'CellNorm',
     'ChannelsLastRetinaNet',
     'CutoffFocalLoss',
     'FastRetinaNet',

@@ -1,9 +1,11 @@
 import itertools
 import json
+import math
 import sys
 
 import huggingface_hub
 import pytest
+import timm
 import torch
 from helpers.deploy import assert_same, picture, save_lively_model, stock_config
 from helpers.engine import write_coco
@@ -15,7 +17,6 @@ from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import load_model
 from retina_plugin.models import TimmBackbone
 
-timm = pytest.importorskip('timm')
 VIT, SMALL = 'vit_small_patch14_dinov2', dict(depth=2, embed_dim=24, num_heads=2, img_size=56)
 
 
@@ -53,6 +54,40 @@ def test_a_large_image_is_a_blend_of_its_windows(tmp_path, size, tops, lefts):
     torch.testing.assert_close(windowed(images)[1], total / shares, rtol=0, atol=1e-4)
 
 
+def as_timm_reads_a_part(net, images, top, left, usual):
+    """Its tokens with those of its 4 x 4 positions, and the attention that `reach` promises."""
+    rows, columns = (side // 16 for side in images.shape[2:])
+    patches = torch.nn.functional.interpolate(images, (14 * rows, 14 * columns), mode='bilinear')
+    places = net.pos_embed[:, 1:].unflatten(1, (4, 4))[:, top : top + rows, left : left + columns]
+    x = (net.patch_embed.proj(patches).permute(0, 2, 3, 1) + places).flatten(1, 2)
+    x = torch.cat([(net.cls_token + net.pos_embed[:, :1]).expand(len(x), -1, -1), x], dim=1)
+    for block in net.blocks:
+        block.attn.fused_attn = False
+        block.attn.scale = (math.log(1 + rows * columns, usual) / block.attn.head_dim) ** 0.5
+    return net.norm(net.blocks(x))[:, 1:].mT.unflatten(2, (rows, columns))
+
+
+def test_within_reach_an_image_is_read_whole_at_the_positions_in_the_middle(tmp_path):
+    net = timm.create_model(VIT, **SMALL, init_values=1.0).eval()
+    torch.nn.init.normal_(net.blocks[0].attn.qkv.weight)  # Or attention would be even anyway.
+    backbone = loaded(tmp_path, net.state_dict(), window=32, reach=64).eval()
+    for size, corner in (((64, 64), (0, 0)), ((32, 64), (1, 0)), ((32, 32), (1, 1))):
+        images = torch.randn(2, 3, *size)
+        expected = as_timm_reads_a_part(net, images, *corner, usual=5)
+        torch.testing.assert_close(backbone(images)[1], expected, rtol=0, atol=1e-4)
+    wide = torch.randn(1, 3, 64, 160)
+    torch.testing.assert_close(backbone(wide)[1][..., :3], backbone(wide[..., :64])[1][..., :3])
+
+
+def test_training_meets_every_part_of_the_positions(tmp_path):
+    net = timm.create_model(VIT, **SMALL, init_values=1.0).eval()
+    image, corners = torch.randn(1, 3, 32, 32), itertools.product(range(3), repeat=2)
+    parts = torch.cat([as_timm_reads_a_part(net, image, *each, usual=5) for each in corners])
+    found = loaded(tmp_path, net.state_dict(), window=32, reach=64)(image.expand(200, -1, -1, -1))
+    misfit, corner = (found[1][:, None] - parts).abs().flatten(2).amax(dim=2).min(dim=1)
+    assert misfit.max() < 1e-4 and len(corner.unique()) == 9
+
+
 def test_metas_names_for_dinov2_load(tmp_path):
     ours = timm.create_model(VIT, **SMALL).state_dict()
     theirs = {'embeddings.cls_token': ours['cls_token']}
@@ -75,7 +110,12 @@ def test_metas_names_for_dinov2_load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ('name', 'settings'), [('resnet10t', {}), (VIT, dict(options=SMALL, trained_blocks=1))]
+    ('name', 'settings'),
+    [
+        ('resnet10t', {}),
+        (VIT, dict(options=SMALL, trained_blocks=1)),
+        (VIT, dict(options=SMALL, trained_blocks=1, mixed_channels=8, window=32, reach=96)),
+    ],
 )
 def test_three_maps_and_no_trained_weight_is_unused(name, settings):
     backbone = TimmBackbone(name, **settings)

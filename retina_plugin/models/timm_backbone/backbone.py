@@ -1,5 +1,6 @@
 """`TimmBackbone`: a network from timm, giving RetinaNet's three feature maps."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,9 @@ class TimmBackbone(BaseModule):
         stem_channels: For a transformer, the width of each half of the stride 8 map.
         window: For a transformer, the side in pixels of the images that it trains on. It reads a
             larger image in overlapping windows of that side, as it is less exact at other sizes.
+        reach: With a `window`, read up to this many pixels a side in one piece. Positions are then
+            laid out over that side, and each training image takes a random part of them.
+        mixed_channels: For a transformer, mix the joined tokens into this many, by a hidden layer.
         options: Further arguments of `timm.create_model`, such as `drop_path_rate`.
         init_cfg: `dict(type='Pretrained', checkpoint='hf://timm/NAME.TAG')`, or a local file.
             DINOv2's weights may also be Meta's own, such as 'hf://facebook/dinov2-small'.
@@ -61,6 +65,8 @@ class TimmBackbone(BaseModule):
         init_cfg: dict[str, Any] | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
+        reach: int | None = None,
+        mixed_channels: int | None = None,
     ) -> None:
         super().__init__(init_cfg)
         try:
@@ -77,7 +83,10 @@ class TimmBackbone(BaseModule):
             raise UserError(f'Give the weights in init_cfg, not in options.{fetching[0]}.')
         if window is not None and not (type(window) is int and window >= 2 * _TOKEN):
             raise UserError(f'window must be None or at least {2 * _TOKEN} px, not {window!r}.')
+        if reach is not None and not (window and type(reach) is int and reach > 0):
+            raise UserError(f'reach must be None or, with a window, some pixels, not {reach!r}.')
         self.name, self.window = name, window
+        self.reach = max(reach, window) if reach and window else None
         self._stated = None if mean is None and std is None else Pixels.of(mean, std)
         self._given, self._is_rgb = IMAGENET, True
         self.register_buffer('rescaling', IMAGENET.rescaling_to(IMAGENET))
@@ -87,7 +96,7 @@ class TimmBackbone(BaseModule):
         self.net: Any = timm.create_model(name, num_classes=0, **options)
         self.is_transformer = type(self.net) is timm.models.VisionTransformer
         if self.is_transformer:
-            self._adapt_transformer(trained_blocks, tapped_blocks, stem_channels)
+            self._adapt_transformer(trained_blocks, tapped_blocks, stem_channels, mixed_channels)
         elif trained_blocks is not None:
             raise UserError(f'trained_blocks is for plain vision transformers, not for {name}.')
         else:
@@ -109,7 +118,9 @@ class TimmBackbone(BaseModule):
                 raise UserError(f'{self.name} takes only {size} px, which {_CELL} must divide.')
             self._only_size = height // _CELL, width // _CELL
 
-    def _adapt_transformer(self, trained: int | None, tapped: Sequence[int], width: int) -> None:
+    def _adapt_transformer(
+        self, trained: int | None, tapped: Sequence[int], width: int, mixed: int | None
+    ) -> None:
         depth = len(self.net.blocks)
         if not tapped or not all(-depth <= block < depth for block in tapped):
             raise UserError(f"tapped_blocks must be among {self.name}'s {depth} blocks.")
@@ -118,13 +129,25 @@ class TimmBackbone(BaseModule):
         if trained is not None:
             self.net.requires_grad_(False)
             self.net.blocks[max(0, len(self.net.blocks) - trained) :].requires_grad_(True)
-        joined = self.net.embed_dim * len(self.tapped)
-        self.out_channels = [2 * width, joined, joined]
-        self.enlarge = nn.ConvTranspose2d(joined, width, 2, stride=2)
+        if self.reach and self.window:
+            self._sharpen((self.window // _TOKEN) ** 2 + self.net.num_prefix_tokens)
+        self._joined, self.mix = self.net.embed_dim * len(self.tapped), nn.Sequential()
+        if mixed:
+            conv = nn.Conv2d(self._joined, mixed, 1, bias=False)
+            self.mix.extend([conv, nn.BatchNorm2d(mixed), nn.GELU()])
+        tokens = mixed or self._joined
+        self.out_channels = [2 * width, tokens, tokens]
+        self.enlarge = nn.ConvTranspose2d(tokens, width, 2, stride=2)
         self.stem = nn.Sequential()
         for before, after in ((3, width // 4), (width // 4, width // 2), (width // 2, width)):
             conv = nn.Conv2d(before, after, 3, stride=2, padding=1, bias=False)
             self.stem.extend([conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True)])
+
+    def _sharpen(self, usual: int) -> None:
+        for block in self.net.blocks:
+            if type(getattr(getattr(block, 'attn', None), 'q_norm', None)) is not nn.Identity:
+                raise UserError(f"{self.name}'s attention does not suit reach. Set it to None.")
+            block.attn.q_norm = _Sharpening(usual)
 
     def follow(self, preprocessor: Any) -> None:
         """Be told, before `init_weights`, what is done to images. ImageNet's way is assumed."""
@@ -165,7 +188,7 @@ class TimmBackbone(BaseModule):
         if not self.is_transformer:
             size = self._only_size
             return self._stages_by_windows(images, size) if size else self._stages(images)
-        tokens = self._token_map(images)
+        tokens = self.mix(self._token_map(images))
         fine = torch.cat([self.stem(images), self.enlarge(tokens)], dim=1)
         return fine, tokens, F.avg_pool2d(tokens, 2)
 
@@ -193,9 +216,9 @@ class TimmBackbone(BaseModule):
         x = embed.proj(F.interpolate(images, size, mode='bilinear'))
         if self.window is None:
             return self._attend(x)
-        side = self.window // _TOKEN
+        side = (self.reach or self.window) // _TOKEN
         windows = Windows((rows, columns), (side, side), x.device)
-        return windows.join(self._attend(windows.cut(x)), self.out_channels[1])
+        return windows.join(self._attend(windows.cut(x)), self._joined)
 
     def _attend(self, x: Tensor) -> Tensor:
         """The tapped blocks' tokens for a map of patches. timm's own way can't be exported."""
@@ -209,8 +232,7 @@ class TimmBackbone(BaseModule):
         if net.pos_embed is not None:
             skipped = 0 if net.no_embed_class else net.num_prefix_tokens
             grid = net.pos_embed[:, skipped:].transpose(1, 2).unflatten(2, embed.grid_size)
-            grid = F.interpolate(grid, (rows, columns), mode='bicubic')
-            x = x + grid.flatten(2).transpose(1, 2)
+            x = x + self._positions(grid, len(x) if self.training else 1, rows, columns)
             prefix = prefix + net.pos_embed[:, :skipped] if skipped else prefix
         x = net.norm_pre(torch.cat([prefix.expand(x.shape[0], -1, -1), x], dim=1))
         taps = []
@@ -219,4 +241,32 @@ class TimmBackbone(BaseModule):
             if index in self.tapped:
                 taps.append(net.norm(x[:, net.num_prefix_tokens :]))
         tokens = torch.cat(taps, dim=2)
-        return tokens.reshape(-1, rows, columns, self.out_channels[1]).permute(0, 3, 1, 2)
+        return tokens.reshape(-1, rows, columns, self._joined).permute(0, 3, 1, 2)
+
+    def _positions(self, grid: Tensor, images: int, rows: int, columns: int) -> Tensor:
+        """(images or 1, rows * columns, C), from the (1, C, H, W) embedding that was published."""
+        if self.reach is None:
+            return F.interpolate(grid, (rows, columns), mode='bicubic').flatten(2).transpose(1, 2)
+        side = self.reach // _TOKEN
+        table = F.interpolate(grid, (side, side), mode='bicubic')[0].flatten(1).T
+
+        def run_of(length: int) -> Tensor:
+            places = torch.arange(length, device=grid.device)[None]
+            if self.training:
+                return places + torch.randint(side - length + 1, (images, 1), device=grid.device)
+            return places + (side - 1 - places[:, -1:]).div(2, rounding_mode='trunc')
+
+        cells = run_of(rows)[:, :, None] * side + run_of(columns)[:, None]
+        return F.embedding(cells.flatten(1), table)
+
+
+class _Sharpening(nn.Module):
+    """Scales queries, so that attention over more tokens than in training is no more diffuse."""
+
+    def __init__(self, usual: int) -> None:
+        super().__init__()
+        self.usual = usual
+
+    def forward(self, queries: Tensor) -> Tensor:
+        tokens = torch.ones(queries.shape[2], device=queries.device).sum()  # Exportable.
+        return queries * (tokens.log() / math.log(self.usual)).sqrt()
