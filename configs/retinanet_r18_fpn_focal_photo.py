@@ -1,4 +1,4 @@
-# The default: ordinary photographs, on a laptop, with nothing to tune.
+# The fast recipe for ordinary photographs, with nothing to tune. The default is built on it.
 _base_ = './retinanet_r18_fpn_focal.py'
 
 model = dict(

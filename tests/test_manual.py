@@ -28,8 +28,8 @@ NOT_OURS = {
 }
 NARROW = """
 model = dict(
-    backbone=dict(base_channels=4, init_cfg=None),
-    neck=dict(in_channels=[4, 8, 16, 32], out_channels=32),
+    backbone=dict(options=dict(embed_dim=8, num_heads=1, img_size=56), init_cfg=None),
+    neck=dict(out_channels=32),
     bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1),
 )
 """
@@ -97,6 +97,24 @@ def test_the_commands_lead_to_an_exported_model(desk, page):
     assert [main(words[1:]) for words in commands] == [0] * 5
     assert len(os.listdir(desk / 'found/drawn')) == 1
     assert rp.Detector(desk / 'model.onnx').classes == rp.check('my_data').classes
+
+
+def test_training_ends_with_a_command_for_the_other_recipe(desk, monkeypatch):
+    monkeypatch.setattr('retina_plugin.commands.train.DEFAULT_CONFIG', 'narrow')
+
+    def suggested(*config, **more):
+        last = str(rp.train(*config, data='my_data', epochs=1, **more)).partition('\nFor ')[2]
+        return last and record_for(*shlex.split(last.splitlines()[0].partition(': ')[2]))
+
+    faster = suggested(work_dir='a run')
+    assert (faster.config, faster.teacher) == ('retinanet_r18_fpn_focal_photo', 'a run/model.pth')
+    settings = {
+        'model.backbone': dict(base_channels=4, init_cfg=None),
+        'model.neck.in_channels': [4, 8, 16, 32],
+    }
+    small = dict(image_size=128, cfg_options=settings)
+    assert suggested(faster.config, **small).config == 'narrow'
+    assert not suggested(faster.config, teacher=faster.teacher, **small)
 
 
 def test_the_python_example_does_too(desk):

@@ -66,6 +66,12 @@ class Seen:
         np.maximum.at(kept['trained'], back, rows['trained'])
         return Seen(kept)
 
+    def with_teacher(self, teacher: 'Seen') -> 'Seen':
+        """What a teacher has trained on, its student has learned from too."""
+        rows = teacher.rows
+        both = self.after(rows['sketch'], rows['trained']) if len(self.rows) else teacher
+        return Seen(both.rows, self.by_name or teacher.by_name)
+
 
 def splits_for(data: DataSet, seen: Seen, training: bool, has_val_data: bool) -> dict[str, Split]:
     """The splits of `data`, with train and val as they must be for a model that has `seen` this.

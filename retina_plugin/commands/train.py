@@ -11,12 +11,14 @@ from mmengine import Config
 from mmengine.runner import Runner
 
 from retina_plugin.annotations.findings import printable
+from retina_plugin.annotations.options import DataOptions
+from retina_plugin.commands import unlabelled
 from retina_plugin.commands.base import Command
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config import flags, sizing
 from retina_plugin.config.augment import apply_augment
 from retina_plugin.config.build import finish_config, start_config
-from retina_plugin.config.catalog import DEFAULT_CONFIG
+from retina_plugin.config.catalog import DEFAULT_CONFIG, FAST_CONFIG
 from retina_plugin.config.input import input_of, settle_for_training
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
 from retina_plugin.config.options import Options
@@ -24,12 +26,13 @@ from retina_plugin.config.tiling import choose_tile
 from retina_plugin.engine import data_checks
 from retina_plugin.engine.checkpoints.folder import POINTER
 from retina_plugin.engine.hooks.best_model import BestModelHook, headline, metric_named
+from retina_plugin.engine.hooks.teacher import teachers_labels
 from retina_plugin.engine.parts import hooks_of
 from retina_plugin.engine.running import running
 from retina_plugin.engine.validation import START
 from retina_plugin.errors import UserError
 from retina_plugin.imaging.input import READING, Input
-from retina_plugin.modelfile.file import trained_input
+from retina_plugin.modelfile.file import load_model, trained_input
 from retina_plugin.modelfile.finetune import input_to_keep, recipe_for
 from retina_plugin.options import PATH, Kind, one_of, option, several, switch, whole
 from retina_plugin.samples.augment import AUGMENTS
@@ -92,6 +95,12 @@ class Train(Options, Command[Trained]):
         'config, their own network is trained.',
         PATH,
     )
+    teacher: str | None = option(
+        'A more accurate model.pth with the same classes, to learn from as well. It also labels '
+        'any --data folder that has only images.',
+        PATH,
+        metavar='FILE',
+    )
     resume: bool | str = option(
         'Carry on from this checkpoint or, given none, from the newest in the work folder.',
         _RESUME,
@@ -118,7 +127,7 @@ class Train(Options, Command[Trained]):
         if self.load_from and not self.config:
             base, kept = recipe_for(self.load_from, self.input)
             options = replace(self, tile=kept.tile, bands=kept.bands, image_size=kept.size)
-        return _fit(options, *options.settle(base))
+        return _fit(options.labelled(), *options.settle(base))
 
     def main(self) -> int:
         self.call()  # The summary is the end of the log.
@@ -130,11 +139,17 @@ class Train(Options, Command[Trained]):
 
     def settle(self, base: Config | None, split: str | None = None) -> tuple[Config, list[str]]:
         """That config, and sentences on what was chosen. Options take effect in this order."""
-        cfg = start_config(self, 'train', base, split)
+        labelled = self.labelled()
+        cfg = start_config(labelled, 'train', base, split)
         if cfg.get('sweep'):
             raise UserError(
                 f'{self.config} is a sweep. Run: retina benchmark {self.config} --train'
             )
+        if self.teacher:
+            flags.apply_teacher(cfg, self.teacher)
+        if self.teacher and labelled.data != self.data:
+            data = [*(labelled.data or ()), self._model_labelled(cfg, self.teacher)]
+            flags.apply_data(cfg, data, split=split, **self.given(DataOptions))
         if self.epochs:
             flags.apply_epochs(cfg, self.epochs)
         if self.augment:
@@ -176,6 +191,24 @@ class Train(Options, Command[Trained]):
         elif self.resume:
             cfg.resume, cfg.load_from = True, None if newest else self.resume
         return cfg, choices
+
+    def labelled(self) -> 'Train':
+        """These options, less the data that is for the teacher to label."""
+        if not self.teacher or not (bare := unlabelled.unlabelled_among(self.data or ())):
+            return self
+        if not (rest := tuple(path for path in self.data or () if path not in bare)):
+            raise UserError(
+                f'{bare[0]} has no labels, so there is nothing to score the model on. Give a '
+                'labelled data set as --data too.'
+            )
+        return replace(self, data=rest)
+
+    def _model_labelled(self, cfg: Config, teacher: str) -> str:
+        classes = datasets_of(cfg, 'train')[0]['metainfo']['classes']
+        teachers_labels(load_model(teacher), teacher, classes)  # Before the slow part.
+        folder = self.work_dir or self.cfg_options.get('work_dir') or cfg.work_dir
+        bare = unlabelled.unlabelled_among(self.data or ())
+        return unlabelled.label(bare, teacher, folder, self.device)
 
     def _settle_input(self, cfg: Config) -> tuple[Input, list[str]]:
         """What was asked for comes first, then what the weights were trained on, then the data."""
@@ -260,7 +293,19 @@ def _places(folder: Path, runner: Runner, options: Train) -> list[str]:
         f'Log:   {folder / runner.timestamp / runner.timestamp}.log',
         f'Next:  retina test {shlex.join(test)}',
         f'       retina predict {shlex.quote(model)} NEW_IMAGES --out found',
+        *_other_recipe(runner.cfg, options, model),
     ]
+
+
+def _other_recipe(cfg: Config, options: Train, model: str) -> list[str]:
+    """After one of the two recipes for photographs, the command for the other."""
+    recipe, data = Path(cfg.filename or '').stem, options.data_flags()
+    if data and recipe == DEFAULT_CONFIG:
+        words = [FAST_CONFIG, *data, '--teacher', model]
+        return [f'For faster predictions: retina train {shlex.join(words)}']
+    if data and recipe == FAST_CONFIG and not options.teacher:
+        return [f'For higher AP, more slowly: retina train {shlex.join([DEFAULT_CONFIG, *data])}']
+    return []
 
 
 def _likely_causes(cfg: Config, runner: Runner) -> list[str]:

@@ -18,10 +18,11 @@ from torch import Tensor
 from retina_plugin.compat.url_cache import SCHEMES, Damaged, read_url
 from retina_plugin.errors import UserError
 
+_WEIGHTS = 'model.safetensors'
 OTHER_WEIGHTS = (
     'To use a local file, add:\n'
     '  --cfg-options model.backbone.init_cfg.checkpoint=FILE   (.safetensors or .pth)\n'
-    'To start from scratch, add:\n'
+    'To start from scratch, name a ResNet config such as retinanet_r18_fpn_focal_photo, and add:\n'
     '  --cfg-options model.backbone.init_cfg=None model.backbone.frozen_stages=-1 '
     'model.backbone.norm_eval=False'
 )
@@ -41,11 +42,12 @@ def load_from_hub(filename: str, map_location: Any = None) -> dict[str, Tensor]:
 
     repository = filename.removeprefix('hf://')
     try:
-        path = huggingface_hub.hf_hub_download(repository, 'model.safetensors')
+        path = huggingface_hub.hf_hub_download(repository, _WEIGHTS)
     except Exception as error:  # The client's errors share no base class.
         raise UserError(
-            f'Could not download the weights {repository} ({type(error).__name__}).\n'
-            + OTHER_WEIGHTS
+            f'Could not download the weights {repository} ({type(error).__name__}). Fetch '
+            f'{huggingface_hub.constants.ENDPOINT}/{repository}/resolve/main/{_WEIGHTS} on another '
+            f'machine, and copy it here.\n{OTHER_WEIGHTS}'
         ) from error
     weights = load_from_safetensors(path)
     return {name: value for name, value in weights.items() if not name.startswith('fc.')}

@@ -9,7 +9,8 @@ from retina_plugin.compat.config_bases import CONFIG_DIR, resolve_base
 from retina_plugin.config.names import use_names
 from retina_plugin.errors import UserError, nearest
 
-DEFAULT_CONFIG = 'retinanet_r18_fpn_focal_photo'
+DEFAULT_CONFIG = 'retinanet_dinov2_fpn_focal'
+FAST_CONFIG = 'retinanet_r18_fpn_focal_photo'
 
 
 def shipped_configs() -> list[str]:

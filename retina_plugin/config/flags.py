@@ -107,8 +107,17 @@ def apply_missing_labels(cfg: Config) -> None:
 
 def apply_empty(cfg: Config, folders: Sequence[str]) -> None:
     """Train on the images in these folders as background, with the config's own settings if any."""
-    hook = (cfg.get('default_hooks') or {}).get('empty') or dict(type='EmptyImagesHook')
-    cfg.merge_from_dict({'default_hooks.empty': {**hook, 'folders': list(folders)}})
+    _set_hook(cfg, 'empty', 'EmptyImagesHook', folders=list(folders))
+
+
+def apply_teacher(cfg: Config, checkpoint: str) -> None:
+    """Distil that model file into the config's model, with the config's own settings if any."""
+    _set_hook(cfg, 'teacher', 'TeacherHook', checkpoint=checkpoint)
+
+
+def _set_hook(cfg: Config, name: str, kind: str, **settings: Any) -> None:
+    hook = (cfg.get('default_hooks') or {}).get(name) or dict(type=kind)
+    cfg.merge_from_dict({f'default_hooks.{name}': {**hook, **settings}})
 
 
 def apply_amp(cfg: Config) -> None:

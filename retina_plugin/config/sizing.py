@@ -20,7 +20,7 @@ from retina_plugin.samples.measures import object_sizes, splits_of
 from retina_plugin.samples.windows import count_windows
 
 _STEPS_BETWEEN_SAVES = 100
-_ROOM = 1.25  # A window is this much wider than the larger objects of any class.
+_ROOM = 1.2  # A window is this much wider than the larger objects of any class.
 _SMALLEST = 32  # Pixels. Images are not shrunk so far that their smaller objects fall below this.
 
 

@@ -8,6 +8,7 @@ from retina_plugin.engine.hooks import (
     curves,
     ema,
     empty,
+    teacher,
     val_loss,
 )
 
@@ -23,5 +24,6 @@ __all__ = [
     'optim',
     'param_groups',
     'runner',
+    'teacher',
     'val_loss',
 ]

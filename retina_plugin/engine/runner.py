@@ -30,6 +30,7 @@ from retina_plugin.engine.console import QuickConfig, shorten_console
 from retina_plugin.engine.hooks.best_model import score_start
 from retina_plugin.engine.hooks.interrupt import InterruptHook
 from retina_plugin.engine.hooks.progress import ProgressHook
+from retina_plugin.engine.hooks.teacher import TeacherHook
 from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.errors import UserError
@@ -126,6 +127,8 @@ class RetinaRunner(Runner):
         require_support(self.train_dataloader.dataset, bare_model(self))
         classes = data_checks.classes_of(self.train_dataloader.dataset)
         data_checks.require_class_count(self.cfg.get('model'), classes)
+        for hook in hooks_of(self, TeacherHook):
+            hook.check(self)
         self._fit_schedule()
         others = f', in each of {self.world_size} processes' if self.distributed else ''
         self.logger.info(

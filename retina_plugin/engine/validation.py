@@ -12,6 +12,7 @@ from torch import Tensor
 
 from retina_plugin.annotations.seen import Seen
 from retina_plugin.engine.hooks.empty import EmptyImagesHook
+from retina_plugin.engine.hooks.teacher import TeacherHook
 from retina_plugin.engine.hooks.val_loss import ValLossHook
 from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.imaging.sketches import sketches_of
@@ -42,7 +43,12 @@ def keep_apart(
 
     Gives sentences on what was changed.
     """
-    runner.seen = seen = Seen.of_text(seen_in(checkpoint or {}))
+    seen = Seen.of_text(seen_in(checkpoint or {}))
+    for hook in () if trained is None else hooks_of(runner, TeacherHook):
+        # An older teacher's split, by names, is in the record of a run that it has begun.
+        text = hook.file.seen or ('' if runner.resumed_from else hook.file.seen)
+        seen = seen.with_teacher(Seen.of_text(text))
+    runner.seen = seen
     train: Any = trained['dataset'] if isinstance(trained, Mapping) else {}
     val: Any = scored['dataset'] if isinstance(scored, Mapping) else {}
     if trained is None or (seen.by_name and runner.resumed_from):

@@ -8,7 +8,7 @@ from typing import Any
 from mmengine import Config
 
 from retina_plugin.compat.safe_load import load_checkpoint
-from retina_plugin.config.catalog import DEFAULT_CONFIG, load_config
+from retina_plugin.config.catalog import DEFAULT_CONFIG, FAST_CONFIG, load_config
 from retina_plugin.config.input import input_of
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath
@@ -19,6 +19,7 @@ from retina_plugin.modelfile.foreign import importing, public
 # Published RetinaNets have heads this wide, most with no norm. They get the rate at which our
 # full-size configs train, not the one that trains a narrow head from nothing.
 _WIDE_HEAD, _GENTLE_RATE = 256, 1e-4
+_DEEP, _DEEP_SHARE = 50, 0.1  # Under a narrow head, so deep a ResNet learns at that share of it.
 
 
 def recipe_for(source: StrPath, asked: Input) -> tuple[Config, Input]:
@@ -36,11 +37,7 @@ def recipe_for(source: StrPath, asked: Input) -> tuple[Config, Input]:
     is_ours = 'format_version' in checkpoint
     file = model_in(checkpoint, place) if is_ours else importing.convert(checkpoint, place).file
     model = file.config['model']
-    if model.get('bbox_head', {}).get('feat_channels', _WIDE_HEAD) >= _WIDE_HEAD:
-        cfg = load_config(DEFAULT_CONFIG)
-        cfg.optim_wrapper.optimizer.lr = _GENTLE_RATE
-    else:
-        cfg = load_config(_recipe_of(model['backbone']))
+    cfg = _recipe_of(model)
     cfg.model = model
     cfg.model.get('bbox_head', {}).pop('ignore_background_above', None)  # It suited other data.
     trained = input_of(file.config)
@@ -67,8 +64,14 @@ def _was_trained_here(checkpoint: Mapping[str, Any]) -> bool:
     return 'format_version' in checkpoint and ran
 
 
-def _recipe_of(backbone: dict[str, Any]) -> str:
+def _recipe_of(model: dict[str, Any]) -> Config:
     """The recipes differ in how fast the backbone learns."""
-    if backbone['type'] == 'TimmBackbone':
-        return 'retinanet_dinov2_fpn_focal'
-    return 'retinanet_r50_fpn_focal_photo' if backbone.get('depth', 0) >= 50 else DEFAULT_CONFIG
+    is_wide = model.get('bbox_head', {}).get('feat_channels', _WIDE_HEAD) >= _WIDE_HEAD
+    if not is_wide and model['backbone']['type'] == 'TimmBackbone':
+        return load_config(DEFAULT_CONFIG)
+    cfg = load_config(FAST_CONFIG)
+    if is_wide:
+        cfg.optim_wrapper.optimizer.lr = _GENTLE_RATE
+    elif model['backbone'].get('depth', 0) >= _DEEP:
+        cfg.optim_wrapper.paramwise_cfg.custom_keys.backbone = dict(lr_mult=_DEEP_SHARE)
+    return cfg

@@ -93,5 +93,8 @@ def test_a_failed_download_says_what_else_to_do(monkeypatch):
         raise ConnectionError
 
     monkeypatch.setattr(huggingface_hub, 'hf_hub_download', offline)
-    with pytest.raises(UserError, match='(?s)owner/model.*local file.*from scratch'):
+    with pytest.raises(
+        UserError,
+        match='(?s)/owner/model/resolve/main/model.safetensors .*local file.*from scratch',
+    ):
         load_checkpoint('hf://owner/model')

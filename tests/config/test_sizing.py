@@ -53,7 +53,7 @@ def photo_config(tmp_path, sides=(40,), **options):
     for stem in scene:
         write_image(tmp_path / f'{stem}.jpg', (640, 480))
     write(tmp_path / 'boxes.csv', csv_text(scene))
-    return Train(data=str(tmp_path), **options).settle(None)
+    return Train(config='retinanet_r18_fpn_focal_photo', data=str(tmp_path), **options).settle(None)
 
 
 def test_the_schedule_follows_a_length_set_as_a_config_key(tmp_path):
@@ -67,7 +67,7 @@ def test_the_schedule_follows_a_length_set_as_a_config_key(tmp_path):
         ((20, 250), {}, 640, 320),
         ((600,), {}, 320, 320),
         ((20, 600), {}, 640, 640),
-        ((40, 400), {}, 512, 416),
+        ((40, 400), {}, 512, 384),
         ((600,), dict(image_size=960), 960, 960),
     ],
 )
@@ -81,8 +81,8 @@ def test_large_objects_fit_in_the_window(tmp_path, sides, options, image, window
 @pytest.mark.parametrize(
     ('options', 'window'),
     [
-        ({}, 320),
-        (dict(image_size=1280), 640),
+        ({}, 256),
+        (dict(image_size=1152), 512),
         (dict(cfg_options={'model.backbone': dict(window=96)}), 96),
     ],
 )

@@ -19,15 +19,15 @@ from retina_plugin.ops.paths import gpu_path
 
 PHOTO, FAST = 'retinanet_r18_fpn_focal_photo', 'retinanet_r50_fpn_focal_fast'
 
+RUNS = []  # The runner that was watched last.
+
 
 def narrowed(name, folder):
     """The config with few channels, and all else as it is."""
     cfg = load_config(name)
     backbone, neck = cfg.model.backbone, cfg.model.neck
     if backbone.type == 'TimmBackbone':
-        pytest.importorskip('timm')
         backbone.update(name='test_vit', trained_blocks=1, tapped_blocks=(3, 4, 5))
-        neck.in_channels = [128, 192, 192]
     else:
         backbone.update(depth=18, base_channels=4)
         neck.in_channels = [4, 8, 16, 32]
@@ -48,6 +48,7 @@ def watch_steps(project, folder, name, *options, watcher=reads, first=1):
     found, run_iter = [], EpochBasedTrainLoop.run_iter
 
     def watched(loop, index, batch):
+        RUNS[:] = [loop.runner]
         if index < first:
             return run_iter(loop, index, batch)
         with watcher() as seen:
@@ -56,7 +57,8 @@ def watch_steps(project, folder, name, *options, watcher=reads, first=1):
         if index > first:
             raise Done
 
-    options = ('--epochs', 1, '--image-size', 128 if name == PHOTO else 64, '--seed', 0, *options)
+    size = 64 if 'auto_window' not in load_config(name) else 144
+    options = ('--epochs', 1, '--image-size', size, '--seed', 0, *options)
     with mock.patch.object(EpochBasedTrainLoop, 'run_iter', watched), pytest.raises(Done):
         project.train(folder / 'work', *options, config=narrowed(name, folder))
     return found
@@ -81,6 +83,13 @@ def test_nor_does_a_step_with_empty_images(project, tmp_path):
     empty = write_empty(tmp_path / 'empty', 4)
     with gpu_path():
         assert watch_steps(project, tmp_path, PHOTO, '--empty', empty) == []
+
+
+def test_nor_does_a_step_with_a_teacher(project, unbroken, tmp_path):
+    teacher = '--teacher', unbroken[0] / 'model.pth'
+    with gpu_path():
+        assert watch_steps(project, tmp_path, 'retinanet_r50_fpn_focal', *teacher) == []
+    assert 'train/loss_teacher_bbox' in RUNS[-1].message_hub.log_scalars
 
 
 def test_that_check_catches_the_stock_runner(project, tmp_path):

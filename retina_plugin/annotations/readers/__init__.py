@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from retina_plugin.annotations.drafts import Draft
-from retina_plugin.annotations.layout import Source
+from retina_plugin.annotations.layout import IMAGE_SUFFIXES, Source
 from retina_plugin.annotations.options import FORMATS
 from retina_plugin.annotations.readers.signs import refuse_unread_formats
 from retina_plugin.annotations.unread import note_unread_files
@@ -63,6 +63,15 @@ def read(
     return format, drafts
 
 
+def holds_only_images(source: Source) -> bool:
+    """Whether it is a folder of images with no file that might be labels, even damaged ones."""
+    suffixes = (suffix for reader in READERS.values() for suffix in reader.SUFFIXES)
+    if not source.folders or not source.files(*IMAGE_SUFFIXES) or source.files('.txt', *suffixes):
+        return False
+    refuse_unread_formats(source.files(''))
+    return not any(_found(source, READERS, step) for step in _STEPS)
+
+
 def _found(source: Source, readers: dict[str, ModuleType], step: str) -> dict[str, list[Path]]:
     """The files that each of `readers` recognises in that step, if it does any."""
     finders = {name: getattr(reader, step, None) for name, reader in readers.items()}
@@ -87,9 +96,11 @@ def _format_of_folder(
     refuse_unread_formats(source.files(''))
     descriptions = '; '.join(reader.DESCRIPTION for reader in wanted.values())
     skipped = [f'\n{folder} {reason}.' for folder, reason in source.skipped.items()]
+    hint = '\nTo learn from a folder that has only images, give `retina train` a --teacher.'
     raise UserError(
         f'Found no annotations in {source.path}. Looked for {descriptions}.'
         + ''.join([*skipped[:3], _why_not(source, wanted)])
+        + hint * bool(source.files(*IMAGE_SUFFIXES))
     )
 
 

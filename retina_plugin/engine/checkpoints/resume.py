@@ -15,6 +15,7 @@ from retina_plugin.config.input import input_of
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
 from retina_plugin.engine.data_checks import classes_of
 from retina_plugin.engine.hard_places import HARD_PLACES
+from retina_plugin.engine.hooks.teacher import TAUGHT
 from retina_plugin.engine.parts import bare_model
 from retina_plugin.engine.validation import forget_scores
 from retina_plugin.errors import UserError
@@ -23,6 +24,9 @@ from retina_plugin.modelfile.file import require_known_version, trained_input
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 
 Checkpoint = dict[str, Any]
+
+# What a hook notes in the message hub, its class, and the flag that adds it.
+_FLAGGED_HOOKS = (HARD_PLACES, 'EmptyImagesHook', '--empty'), (TAUGHT, 'TeacherHook', '--teacher')
 
 
 def open_resumable(path: str | Path) -> Checkpoint:
@@ -74,10 +78,11 @@ def require_same_options(cfg: Any, checkpoint: Checkpoint, source: str) -> None:
         raise UserError(f'{source} was trained with --missing-labels. Add it.')
     if checkpoint['meta'].get('corrected') and not has_corrections(cfg):
         raise UserError(f'{source} was trained with --corrections. Add it.')
-    hooks = map(type_name, dicts_in([cfg.get('default_hooks'), cfg.get('custom_hooks')]))
+    hooks = [*map(type_name, dicts_in([cfg.get('default_hooks'), cfg.get('custom_hooks')]))]
     noted = checkpoint.get('message_hub', {}).get('runtime_info', {})
-    if HARD_PLACES in noted and 'EmptyImagesHook' not in hooks:
-        raise UserError(f'{source} was trained with --empty. Add it.')
+    for note, hook, flag in _FLAGGED_HOOKS:
+        if note in noted and hook not in hooks:
+            raise UserError(f'{source} was trained with {flag}. Add it.')
 
 
 def has_corrections(cfg: Any) -> bool:
