@@ -40,4 +40,5 @@ train_dataloader = dict(
 )
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+auto_window = 1.2  # The window grows to this many times the larger objects.
 auto_epochs = dict(validations=2)

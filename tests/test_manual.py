@@ -106,7 +106,8 @@ def test_training_ends_with_a_command_for_the_other_recipe(desk, monkeypatch):
         last = str(rp.train(*config, data='my_data', epochs=1, **more)).partition('\nFor ')[2]
         return last and record_for(*shlex.split(last.splitlines()[0].partition(': ')[2]))
 
-    faster = suggested(work_dir='a run')
+    faster = suggested(work_dir='a run', augment='none')
+    assert faster.augment == 'none'
     assert (faster.config, faster.teacher) == ('retinanet_r18_fpn_focal_photo', 'a run/model.pth')
     settings = {
         'model.backbone': dict(base_channels=4, init_cfg=None),

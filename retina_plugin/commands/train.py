@@ -34,7 +34,7 @@ from retina_plugin.errors import UserError
 from retina_plugin.imaging.input import READING, Input
 from retina_plugin.modelfile.file import load_model, trained_input
 from retina_plugin.modelfile.finetune import input_to_keep, recipe_for
-from retina_plugin.options import PATH, Kind, one_of, option, several, switch, whole
+from retina_plugin.options import PATH, Kind, flag, one_of, option, several, switch, whole
 from retina_plugin.samples.augment import AUGMENTS
 from retina_plugin.samples.measures import data_behind
 
@@ -206,6 +206,7 @@ class Train(Options, Command[Trained]):
     def _model_labelled(self, cfg: Config, teacher: str) -> str:
         classes = datasets_of(cfg, 'train')[0]['metainfo']['classes']
         teachers_labels(load_model(teacher), teacher, classes)  # Before the slow part.
+        unlabelled.refuse_edits(classes, self)
         folder = self.work_dir or self.cfg_options.get('work_dir') or cfg.work_dir
         bare = unlabelled.unlabelled_among(self.data or ())
         return unlabelled.label(bare, teacher, folder, self.device)
@@ -300,6 +301,9 @@ def _places(folder: Path, runner: Runner, options: Train) -> list[str]:
 def _other_recipe(cfg: Config, options: Train, model: str) -> list[str]:
     """After one of the two recipes for photographs, the command for the other."""
     recipe, data = Path(cfg.filename or '').stem, options.data_flags()
+    for name in ('image_size', 'tile', 'bands', 'augment') if data else ():
+        if value := getattr(options, name):
+            data += [flag(name), ','.join(map(str, value)) if name == 'bands' else str(value)]
     if data and recipe == DEFAULT_CONFIG:
         words = [FAST_CONFIG, *data, '--teacher', model]
         return [f'For faster predictions: retina train {shlex.join(words)}']

@@ -6,17 +6,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from retina_plugin.annotations.classes import match_names
 from retina_plugin.annotations.layout import Source
+from retina_plugin.annotations.options import DataOptions
 from retina_plugin.annotations.readers import holds_only_images
 from retina_plugin.commands.predict import COCO_FILE, Predict
+from retina_plugin.engine.checkpoints.folder import locked
+from retina_plugin.errors import UserError
 from retina_plugin.predict.inputs import find_inputs
 
 
 def unlabelled_among(data: Sequence[str]) -> list[str]:
     """Those of the paths that are folders with images, and with nothing that might be labels."""
     return [path for path in data if holds_only_images(Source(Path(path).expanduser()))]
+
+
+def refuse_edits(classes: Sequence[str], options: DataOptions) -> None:
+    """The teacher's labels have the final names already, and every data set's names are edited."""
+    renamed = [entry.rpartition('=')[::2] for entry in options.rename or ()]
+    for old, new in (*renamed, *((name, '') for name in options.leave_out or ())):
+        before, after = (match_names([name.strip()], classes)[0] for name in (old, new))
+        if 0 <= before != after:
+            raise UserError(
+                f'{old!r} is both a class of the teacher and one that --rename or --leave-out '
+                "changes, which would change the teacher's labels too. Edit the label files "
+                'instead, or leave out the unlabelled images.'
+            )
 
 
 def label(folders: Sequence[str], teacher: str, work_dir: str, device: str | None) -> str:
@@ -26,7 +41,7 @@ def label(folders: Sequence[str], teacher: str, work_dir: str, device: str | Non
         status = os.stat(image.path)
         digest.update(repr((image.path, status.st_size, status.st_mtime_ns)).encode())
     out = Path(work_dir, f'model_labelled_{digest.hexdigest()[:8]}')
-    with FileLock(Path(work_dir, '.retina-labelling')):
+    with locked(Path(work_dir, '.retina-labelling'), wait=True):
         if not (out / COCO_FILE).exists():
             print(f'The teacher labels the images in {", ".join(folders)}, which have no labels.')
             wanted: dict[str, Any] = dict(coco=True, no_pictures=True)

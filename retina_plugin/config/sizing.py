@@ -20,7 +20,8 @@ from retina_plugin.samples.measures import object_sizes, splits_of
 from retina_plugin.samples.windows import count_windows
 
 _STEPS_BETWEEN_SAVES = 100
-_ROOM = 1.2  # A window is this much wider than the larger objects of any class.
+# A window is this much wider than any class's larger objects, unless `auto_window` is a number.
+_ROOM = 1.25
 _SMALLEST = 32  # Pixels. Images are not shrunk so far that their smaller objects fall below this.
 
 
@@ -110,7 +111,8 @@ def _fit_window(cfg: Config, splits: list[Split], chosen: Input) -> str | None:
     scale, window = views[0]['scale'], views[0]['crop_size']
     side, sizes = max(scale), [each for split in splits for each in _sizes_by_class(split, scale)]
     large = max((np.percentile(each.max(axis=1), 80) for each in sizes), default=0)
-    if (wanted := min(_ROOM * large, side)) <= window:
+    room = _ROOM if cfg.auto_window is True else cfg.auto_window
+    if (wanted := min(room * large, side)) <= window:
         return None
     small = min(np.percentile(np.sqrt(each.prod(axis=1)), 10) for each in sizes)
     shrink = 1 if chosen.size else np.clip(small / _SMALLEST, 1, wanted / window)

@@ -19,7 +19,8 @@ from retina_plugin.modelfile.foreign import importing, public
 # Published RetinaNets have heads this wide, most with no norm. They get the rate at which our
 # full-size configs train, not the one that trains a narrow head from nothing.
 _WIDE_HEAD, _GENTLE_RATE = 256, 1e-4
-_DEEP, _DEEP_SHARE = 50, 0.1  # Under a narrow head, so deep a ResNet learns at that share of it.
+# Under a narrow head, a strong backbone learns at a share of the head's rate.
+_DEEP, _DEEP_RATES, _TIMM_RATES = 50, {'backbone': 0.1}, {'backbone.net': 0.05}
 
 
 def recipe_for(source: StrPath, asked: Input) -> tuple[Config, Input]:
@@ -65,13 +66,15 @@ def _was_trained_here(checkpoint: Mapping[str, Any]) -> bool:
 
 
 def _recipe_of(model: dict[str, Any]) -> Config:
-    """The recipes differ in how fast the backbone learns."""
+    """The recipes differ in their windows, and in how fast the backbone learns."""
+    backbone = model.get('backbone', {})
     is_wide = model.get('bbox_head', {}).get('feat_channels', _WIDE_HEAD) >= _WIDE_HEAD
-    if not is_wide and model['backbone']['type'] == 'TimmBackbone':
+    if backbone.get('reach') and not is_wide:
         return load_config(DEFAULT_CONFIG)
     cfg = load_config(FAST_CONFIG)
     if is_wide:
         cfg.optim_wrapper.optimizer.lr = _GENTLE_RATE
-    elif model['backbone'].get('depth', 0) >= _DEEP:
-        cfg.optim_wrapper.paramwise_cfg.custom_keys.backbone = dict(lr_mult=_DEEP_SHARE)
+    elif (is_timm := backbone['type'] == 'TimmBackbone') or backbone.get('depth', 0) >= _DEEP:
+        for name, share in (_TIMM_RATES if is_timm else _DEEP_RATES).items():
+            cfg.optim_wrapper.paramwise_cfg.custom_keys[name] = dict(lr_mult=share)
     return cfg

@@ -37,6 +37,7 @@ def for_training(train: Any, val: Any, seen: Seen) -> list[str]:
     held = [part.records for part in scored if not part.tiled.get('part')]
     for part in _Part.within(train, seen, True):
         if part.tiled.get('part'):
+            said += part.train_without_copies()
             part.keep_cuts(seen.trained(part.records))
         elif held:
             said += part.train_without(held)
@@ -123,12 +124,23 @@ class _Part:
             )
         return said
 
+    def train_without_copies(self) -> list[str]:
+        """Another file of an image that is split by area would hold its scored part too."""
+        split = self.records
+        is_split = np.isin(split.images.path, list(self.tiled.get('images') or ()))
+        copies = ~is_split & (twins(split.sketches, split.sketches[is_split]) >= 0)
+        return self._leave_out(copies)
+
     def train_without(self, held: list[Split]) -> list[str]:
         split = self.records
         found = twins(np.concatenate([one.sketches for one in held]), split.sketches)
         copies = np.isin(keys_of(split.sketches), keys_of(split.sketches[found[found >= 0]]))
         photos = {roboflow_source(path) for one in held for path in one.images.path} - {None}
         copies |= np.array([roboflow_source(path) in photos for path in split.images.path], bool)
+        return self._leave_out(copies)
+
+    def _leave_out(self, copies: np.ndarray) -> list[str]:
+        split = self.records
         if not copies.any():
             return []
         if not (split.has_objects & ~copies).any():

@@ -79,9 +79,9 @@ def test_the_installer_brings_nothing_that_would_overwrite(
     install, present, brought, monkeypatch, capsys
 ):
     install(present | {'torch 2.8.0+cu126': 'torch'})
-    monkeypatch.setattr(sys, 'argv', ['install.py', '--dry-run', 'timm'])
+    monkeypatch.setattr(sys, 'argv', ['install.py', '--dry-run', 'onnx'])
     assert runpy.run_path(str(ROOT / 'tools/install.py'))['main']() == 0
     *_, needs, package = map(shlex.split, capsys.readouterr().out.splitlines())
     assert {word.partition('>')[0] for word in needs if word.startswith('mm')} == brought
-    assert {'safetensors', 'timm', 'torch==2.8.0+cu126'} <= set(needs)
+    assert {'onnxruntime', 'safetensors', 'timm', 'torch==2.8.0+cu126'} <= set(needs)
     assert package[-2:] == ['--no-deps', str(ROOT)]

@@ -3,10 +3,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from helpers.empty import write_empty
-from helpers.engine import Mishap, assert_same_state, mishap, read, run_ranks, write_coco
+from helpers.engine import CLASSES, Mishap, assert_same_state, mishap, read, run_ranks, write_coco
+from PIL import Image
 
+from retina_plugin.cli.main import main
 from retina_plugin.engine.hooks.teacher import TeacherHook
 from retina_plugin.engine.parts import hooks_of
 from retina_plugin.modelfile.file import load_model, save_model
@@ -103,6 +106,7 @@ def test_a_teacher_from_before_pictures_were_recorded_teaches(project, teacher, 
     assert project.train(tmp_path / 'work', *given, *mishap('SIGTERM', 2)) == 143
     assert project.train(tmp_path / 'work', *given, '--resume') == 0
     assert len(Mishap.runner.val_dataloader.dataset) == 5
+    assert read(tmp_path / 'work/model.pth')['seen']
 
 
 def test_unlabelled_images_are_labelled_once_and_trained_on(project, teacher, tmp_path, capsys):
@@ -132,6 +136,32 @@ def test_unlabelled_images_need_a_teacher_and_some_labels(project, teacher, tmp_
     (bare / 'labels.json').write_text('{"images": [')  # Damaged labels are not no labels.
     assert project.train(tmp_path / 'a', *teacher, '--data', bare) == 1
     assert 'labels.json' in capsys.readouterr().err
+
+
+def test_a_rename_that_would_change_the_teachers_labels_is_refused(
+    project, teacher, tmp_path, capsys
+):
+    argv = project.argv('train', tmp_path / 'a', *teacher, '--data', write_empty(tmp_path / 'b', 1))
+    assert main([*argv, '--rename', 'cat=dog', '--rename', 'dog=cat']) == 1
+    assert "would change the teacher's labels" in capsys.readouterr().err
+
+
+def test_an_unlabelled_copy_of_an_image_that_is_split_by_area_is_left_out(
+    project, teacher, tmp_path, capsys
+):
+    big, bare = tmp_path / 'big', write_empty(tmp_path / 'bare', 1)
+    big.mkdir()
+    pixels = np.random.default_rng(0).integers(0, 255, (6, 8, 3), np.uint8)
+    for folder in (big, bare):
+        Image.fromarray(pixels).resize((320, 128)).save(folder / 'a.png')
+    boxes = [(CLASSES[n % 3], 30 * n, 20, 30 * n + 20, 50) for n in range(10)]
+    rows = (f'a.png,{x1},{y1},{x2},{y2},{name}\n' for name, x1, y1, x2, y2 in boxes)
+    (big / 'boxes.csv').write_text(''.join(['image_path,xmin,ymin,xmax,ymax,label\n', *rows]))
+    options = *teacher, '--data', bare, '--tile', 64, '--epochs', 1
+    assert project.train(tmp_path / 'work', *options, data=big) == 0
+    trained = Mishap.runner.train_dataloader.dataset.dataset.records.images.path
+    assert str(big / 'a.png') in trained and str(bare / 'a.png') not in trained
+    assert len(trained) == 2 and 'read its images in another way' in capsys.readouterr().out
 
 
 def test_two_processes_share_one_set_of_labels(project, teacher, tmp_path):

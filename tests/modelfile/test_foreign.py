@@ -24,7 +24,7 @@ from retina_plugin.commands.train import Train
 from retina_plugin.errors import UserError
 from retina_plugin.imaging.input import Input
 from retina_plugin.modelfile import stored_config
-from retina_plugin.modelfile.file import load_model, save_model
+from retina_plugin.modelfile.file import ModelFile, load_model, save_model
 from retina_plugin.modelfile.finetune import recipe_for
 from retina_plugin.modelfile.foreign import public
 from retina_plugin.modelfile.foreign.importing import open_weights
@@ -234,3 +234,24 @@ def test_a_model_trained_here_keeps_its_network_and_image_size(tmp_path):
     assert recipe.model.to_dict() == file.config['model']
     cfg = Train(image_size=kept.size).build_config(recipe)
     assert cfg.test_dataloader.dataset.pipeline[1].scale == (96, 96)
+
+
+@pytest.mark.parametrize(
+    ('backbone', 'window', 'rates'),
+    [
+        (dict(type='FoldedResNet', depth=18), 320, {}),
+        (dict(type='FoldedResNet', depth=50), 320, {'backbone': 0.1}),
+        (dict(type='TimmBackbone', window=320), 320, {'backbone.net': 0.05}),
+        (dict(type='TimmBackbone', window=256, reach=640), 256, {'backbone.net': 0.05}),
+    ],
+)
+def test_a_narrow_model_is_fine_tuned_by_the_recipe_that_made_it(backbone, window, rates, tmp_path):
+    model = dict(type='RetinaNet', backbone=backbone, bbox_head=dict(feat_channels=96))
+    save_model(
+        tmp_path / 'a.pth',
+        ModelFile(dict(a=torch.ones(1)), ['a'], dict(model=model, test_pipeline=[])),
+    )
+    recipe, _ = recipe_for(tmp_path / 'a.pth', Input())
+    keys = recipe.optim_wrapper.paramwise_cfg.custom_keys
+    assert {k: keys[k].lr_mult for k in ('backbone', 'backbone.net') if k in keys} == rates
+    assert recipe.train_dataloader.dataset.pipeline[2].crop_size == window

@@ -55,15 +55,23 @@ def claim(work_dir: Path) -> ExitStack:
     Raises:
         UserError: Another process is training in it.
     """
-    held = ExitStack()
     try:
-        # A soft lock would outlive a killed job, and refuse it when it comes back on another node.
-        settings: Any = dict(timeout=0, thread_local=False, fallback_to_soft=False)
-        held.enter_context(FileLock(work_dir / '.retina-lock', **settings))
+        return locked(work_dir / '.retina-lock', wait=False)
     except Timeout:
         raise UserError(
             f'Another run is training in {work_dir}. Stop it, or give another --work-dir.'
         ) from None
+
+
+def locked(path: Path, wait: bool) -> ExitStack:
+    """Hold a lock until the result is closed. Raises Timeout if it is held and we don't `wait`."""
+    held = ExitStack()
+    try:
+        # A soft lock would outlive a killed job, and refuse it when it comes back on another node.
+        settings: Any = dict(timeout=-1 if wait else 0, thread_local=False, fallback_to_soft=False)
+        held.enter_context(FileLock(path, **settings))
+    except Timeout:
+        raise
     except (NotImplementedError, OSError):
         pass  # Some clusters' file systems have no locks, and training must still run there.
     return held

@@ -87,6 +87,11 @@ class TeacherHook(Hook):
                 f'The teacher {self.checkpoint} reads other bands. Give the same --bands.\n'
                 f'  Teacher: {theirs.describe()}\n  This run: {ours.describe()}'
             )
+        if bool(ours.tile) != bool(theirs.tile) or ours.scaling != theirs.scaling:
+            runner.logger.warning(
+                'The teacher read its images in another way, so it may misjudge those of this run.'
+                f'\n  Teacher: {theirs.describe()}\n  This run: {ours.describe()}'
+            )
         student = bare_model(runner)
         device = next(student.parameters()).device
         self._teacher: Any = self.file.build().requires_grad_(False).to(device)
