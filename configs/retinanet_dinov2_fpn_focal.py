@@ -8,37 +8,9 @@ model = dict(
         name='vit_small_patch14_dinov2',
         trained_blocks=4,
         tapped_blocks=(5, 8, 11),
-        mixed_channels=256,
-        window=256,  # `retina train` keeps this equal to the pipeline's crop_size.
-        reach=640,
+        window=320,  # `retina train` keeps this equal to the pipeline's crop_size.
         init_cfg=dict(type='Pretrained', checkpoint='hf://facebook/dinov2-small'),
     ),
-    neck=dict(in_channels=[128, 256, 256], start_level=0),
-    bbox_head=dict(
-        norm_cfg=dict(_delete_=True, type='CellNorm'),
-        anchor_generator=dict(octave_base_scale=4),
-        loss_bbox=dict(loss_weight=1.0),
-    ),
+    neck=dict(in_channels=[128, 1152, 1152], start_level=0),
 )
-optim_wrapper = dict(
-    paramwise_cfg=dict(
-        custom_keys={  # The earlier a block, the more slowly it learns.
-            'backbone.net': dict(lr_mult=0.05),
-            'backbone.net.blocks.9.': dict(lr_mult=0.064),
-            'backbone.net.blocks.10.': dict(lr_mult=0.08),
-            'backbone.net.blocks.11.': dict(lr_mult=0.1),
-        }
-    )
-)
-
-# A transformer's cost is in its pixels, so it gets fewer, and more of those are on objects.
-train_pipeline, test_pipeline = _base_.train_pipeline, _base_.test_pipeline
-train_pipeline[2].update(scale=(576, 576), crop_size=256, zoom=(0.65, 1.4), on_object=0.75)
-test_pipeline[1].update(scale=(576, 576))
-train_dataloader = dict(
-    sampler=dict(type='RareClassSampler'), dataset=dict(pipeline=train_pipeline)
-)
-val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
-test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
-auto_window = 1.2  # The window grows to this many times the larger objects.
-auto_epochs = dict(validations=2)
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys={'backbone.net': dict(lr_mult=0.05)}))

@@ -29,7 +29,7 @@ NOT_OURS = {
 NARROW = """
 model = dict(
     backbone=dict(options=dict(embed_dim=8, num_heads=1, img_size=56), init_cfg=None),
-    neck=dict(out_channels=32),
+    neck=dict(in_channels=[128, 24, 24], out_channels=32),
     bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1),
 )
 """

@@ -18,7 +18,7 @@ from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config import flags, sizing
 from retina_plugin.config.augment import apply_augment
 from retina_plugin.config.build import finish_config, start_config
-from retina_plugin.config.catalog import DEFAULT_CONFIG, FAST_CONFIG
+from retina_plugin.config.catalog import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG
 from retina_plugin.config.input import input_of, settle_for_training
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
 from retina_plugin.config.options import Options
@@ -299,7 +299,7 @@ def _places(folder: Path, runner: Runner, options: Train) -> list[str]:
 
 
 def _other_recipe(cfg: Config, options: Train, model: str) -> list[str]:
-    """After one of the two recipes for photographs, the command for the other."""
+    """After a recipe for photographs, the command for a faster or a more accurate one."""
     recipe, data = Path(cfg.filename or '').stem, options.data_flags()
     for name in ('image_size', 'tile', 'bands', 'augment') if data else ():
         if value := getattr(options, name):
@@ -307,7 +307,7 @@ def _other_recipe(cfg: Config, options: Train, model: str) -> list[str]:
     if data and recipe == DEFAULT_CONFIG:
         words = [FAST_CONFIG, *data, '--teacher', model]
         return [f'For faster predictions: retina train {shlex.join(words)}']
-    if data and recipe == FAST_CONFIG and not options.teacher:
+    if data and recipe in (FAST_CONFIG, LITE_CONFIG) and not options.teacher:
         return [f'For higher AP, more slowly: retina train {shlex.join([DEFAULT_CONFIG, *data])}']
     return []
 

@@ -8,7 +8,7 @@ from typing import Any
 from mmengine import Config
 
 from retina_plugin.compat.safe_load import load_checkpoint
-from retina_plugin.config.catalog import DEFAULT_CONFIG, FAST_CONFIG, load_config
+from retina_plugin.config.catalog import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG, load_config
 from retina_plugin.config.input import input_of
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath
@@ -19,8 +19,7 @@ from retina_plugin.modelfile.foreign import importing, public
 # Published RetinaNets have heads this wide, most with no norm. They get the rate at which our
 # full-size configs train, not the one that trains a narrow head from nothing.
 _WIDE_HEAD, _GENTLE_RATE = 256, 1e-4
-# Under a narrow head, a strong backbone learns at a share of the head's rate.
-_DEEP, _DEEP_RATES, _TIMM_RATES = 50, {'backbone': 0.1}, {'backbone.net': 0.05}
+_DEEP, _DEEP_SHARE = 50, 0.1  # Under a narrow head, so deep a ResNet learns at that share of it.
 
 
 def recipe_for(source: StrPath, asked: Input) -> tuple[Config, Input]:
@@ -69,12 +68,11 @@ def _recipe_of(model: dict[str, Any]) -> Config:
     """The recipes differ in their windows, and in how fast the backbone learns."""
     backbone = model.get('backbone', {})
     is_wide = model.get('bbox_head', {}).get('feat_channels', _WIDE_HEAD) >= _WIDE_HEAD
-    if backbone.get('reach') and not is_wide:
-        return load_config(DEFAULT_CONFIG)
+    if not is_wide and backbone['type'] == 'TimmBackbone':
+        return load_config(LITE_CONFIG if backbone.get('reach') else DEFAULT_CONFIG)
     cfg = load_config(FAST_CONFIG)
     if is_wide:
         cfg.optim_wrapper.optimizer.lr = _GENTLE_RATE
-    elif (is_timm := backbone['type'] == 'TimmBackbone') or backbone.get('depth', 0) >= _DEEP:
-        for name, share in (_TIMM_RATES if is_timm else _DEEP_RATES).items():
-            cfg.optim_wrapper.paramwise_cfg.custom_keys[name] = dict(lr_mult=share)
+    elif backbone.get('depth', 0) >= _DEEP:
+        cfg.optim_wrapper.paramwise_cfg.custom_keys.backbone = dict(lr_mult=_DEEP_SHARE)
     return cfg

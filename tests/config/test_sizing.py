@@ -81,8 +81,8 @@ def test_large_objects_fit_in_the_window(tmp_path, sides, options, image, window
 @pytest.mark.parametrize(
     ('options', 'window'),
     [
-        ({}, 256),
-        (dict(image_size=1152), 512),
+        ({}, 320),
+        (dict(image_size=1280), 640),
         (dict(cfg_options={'model.backbone': dict(window=96)}), 96),
     ],
 )

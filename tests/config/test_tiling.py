@@ -26,11 +26,11 @@ def settled(*config, **options):
 @pytest.mark.parametrize(
     ('config', 'shape', 'tile'),
     [
-        (None, {}, 256),  # 7 px would be left.
+        (None, {}, 320),  # 8 px would be left.
         (None, dict(width=6400, side=100), 416),
         (None, dict(width=1280), None),
         (None, dict(width=800, side=8), None),  # Tiles would hardly show more.
-        (None, dict(width=1280, images=1), 256),  # It is split by area.
+        (None, dict(width=1280, images=1), 320),  # It is split by area.
         ('retinanet_r50_fpn_focal', dict(width=6400), 800),
         ('retinanet_r18_fpn_focal_small', dict(width=640, side=8), None),  # As large as COCO's.
     ],
@@ -57,10 +57,10 @@ def test_a_size_that_is_settled_stays_with_advice(tmp_path, config, options, til
 
 def test_check_says_what_training_will_do(tmp_path):
     checkup = rp.check(survey(tmp_path))
-    assert 'leaves 7.2 px. So training uses tiles of 256' in found(checkup.findings, 'chosen_tile')
-    assert checkup.reading.tile == 256 and not found(checkup.findings, 'shrunken_box')
+    assert 'leaves 8.0 px. So training uses tiles of 320' in found(checkup.findings, 'chosen_tile')
+    assert checkup.reading.tile == 320 and not found(checkup.findings, 'shrunken_box')
     advice = found(rp.check(tmp_path, image_size=640).findings, 'shrunken_box')
-    assert '40 px across' in advice and 'leaves 8.0 px. Train with --tile 288' in advice
+    assert '40 px across' in advice and 'leaves 8.0 px. Train with --tile 320' in advice
     assert not found(rp.check(tmp_path, tile=640).findings, 'shrunken_box')
     assert rp.check(survey(tmp_path / 'one', 1280, images=1)).can_train
 

@@ -28,6 +28,7 @@ def narrowed(name, folder):
     backbone, neck = cfg.model.backbone, cfg.model.neck
     if backbone.type == 'TimmBackbone':
         backbone.update(name='test_vit', trained_blocks=1, tapped_blocks=(3, 4, 5))
+        neck.in_channels = [128, *[backbone.get('mixed_channels', 192)] * 2]
     else:
         backbone.update(depth=18, base_channels=4)
         neck.in_channels = [4, 8, 16, 32]

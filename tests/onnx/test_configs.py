@@ -17,18 +17,18 @@ def assert_exports(folder, cfg):
     return exported
 
 
-@pytest.mark.parametrize('reach', [None, 192])
-def test_a_vision_transformer_with_patches_of_14_takes_any_size(tmp_path, reach):
-    cfg = load_config('retinanet_dinov2_fpn_focal')
+@pytest.mark.parametrize('lite', [False, True])
+def test_a_vision_transformer_with_patches_of_14_takes_any_size(tmp_path, lite):
+    cfg = load_config('retinanet_dinov2_fpn_focal' + '_lite' * lite)
     options = dict(embed_dim=16, depth=1, num_heads=2, img_size=56, init_values=1.0)
     cfg.merge_from_dict(
         {
             'model.backbone': dict(options=options, tapped_blocks=(0,), stem_channels=8, window=96),
-            'model.backbone.reach': reach,
-            'model.backbone.mixed_channels': reach and 16,
+            'model.backbone.reach': 192 if lite else None,
+            'model.backbone.mixed_channels': 16 if lite else None,
             'model.neck': dict(in_channels=[16, 16, 16], out_channels=32),
             'model.bbox_head': dict(in_channels=32, feat_channels=32, num_classes=3),
-            'model.bbox_head.norm_cfg': {} if reach else dict(type='GN', num_groups=2),
+            'model.bbox_head.norm_cfg': {} if lite else dict(type='GN', num_groups=2),
             'test_dataloader.dataset.pipeline.1.scale': (224, 224),
         }
     )
