@@ -1,5 +1,5 @@
-# Each figure was either measured with release 0.2 or before, by the entry's Commands, or has a
-# Source that published it. No entry has weights to download.
+# Each figure was either measured by the entry's Commands, or has a Source that published it. All but
+# the lite recipe's were measured with release 0.2 or before. No entry has weights to download.
 Collections:
   - Name: retina-plugin
     Metadata:
@@ -35,6 +35,19 @@ Models:
       - Task: Object Detection
         Dataset: Aquarium
         Metrics: {box AP: 44.0, box AP50: 79.8}
+
+  - Name: retinanet_dinov2_fpn_focal_lite
+    In Collection: retina-plugin
+    Config: configs/retinanet_dinov2_fpn_focal_lite.py
+    Metadata:
+      Training Data: Aquarium
+      Epochs: 20
+      Commands:
+        - retina train retinanet_dinov2_fpn_focal_lite --data aquarium --seed 0 --work-dir run
+    Results:
+      - Task: Object Detection
+        Dataset: Aquarium
+        Metrics: {box AP: 39.7, box AP50: 77.2}
 
   - Name: retinanet_r18_fpn_focal_small
     In Collection: retina-plugin
