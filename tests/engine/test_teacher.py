@@ -70,6 +70,12 @@ def test_other_classes_are_named_and_another_order_is_followed(project, teacher,
     assert hooks_of(Mishap.runner, TeacherHook)[0]._labels.tolist() == [2, 0, 1]
 
 
+def test_it_goes_with_mixed_precision_and_empty_images(project, teacher, tmp_path):
+    empty = '--empty', write_empty(tmp_path / 'empty', 5)
+    assert project.train(tmp_path / 'work', *teacher, *empty, '--amp', '--epochs', 1) == 0
+    assert logged().keys() == LOSSES and all(np.isfinite(one).all() for one in logged().values())
+
+
 def test_a_run_never_replaces_its_teacher(project, finished, capsys):
     before = (finished / 'model.pth').read_bytes()
     assert project.train(finished, '--teacher', finished / 'model.pth') == 1
