@@ -19,7 +19,7 @@ from retina_plugin.config.input import dataset_for, input_of
 from retina_plugin.config.lookup import type_name
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import ModelFile
-from retina_plugin.models.level_losses import as_rows
+from retina_plugin.models.level_losses import as_rows, predictions
 from retina_plugin.models.prior import DEFAULT_PRIOR, prior_bias
 from retina_plugin.models.targets.building import Targets, build_targets
 from retina_plugin.ops.focal import Focal, focal_loss
@@ -112,9 +112,12 @@ def collect(model: ModelFile, samples: Iterable[dict], device: str) -> dict[str,
         features = detector.extract_feat(batch['inputs'])
         instances, ignored, metas = unpack_gt_instances(batch['data_samples'])
         grid = head.anchor_cache.grid(features)
-        levels = build_targets(head, grid, instances, metas, ignored).by_level(grid.counts)
+        logits, deltas = head(features)
+        predicted = predictions(head, logits, deltas, grid.anchors.boxes)
+        targets = build_targets(head, grid, instances, metas, ignored, predicted)
+        levels = targets.by_level(grid.counts)
         untrained = fresh.class_logits(features)
-        found['trained'].add(head.class_logits(features), levels, classes)
+        found['trained'].add(logits, levels, classes)
         found['no prior'].add(untrained, levels, classes)
         found['prior'].add([level + prior for level in untrained], levels, classes)
     if not found['trained'].object.counts.any():

@@ -21,6 +21,7 @@ from retina_plugin.annotations.records import Kind, Split
 from retina_plugin.config.input import input_of
 from retina_plugin.errors import UserError
 from retina_plugin.imaging.resizing import ResizeRule
+from retina_plugin.ops.aligned import Predictions
 from retina_plugin.progress import progress
 
 _TILES = 100  # Of one image, at most.
@@ -76,7 +77,7 @@ class Matcher:
         anchor_changes: Keys that replace those of its anchor generator.
 
     Attributes:
-        threshold: The IoU that makes an anchor an object. None under adaptive matching.
+        threshold: The IoU that makes an anchor an object. None under adaptive or aligned matching.
 
     Raises:
         UserError: The config has no anchors, or no IoU threshold for objects.
@@ -87,7 +88,8 @@ class Matcher:
             model = cfg.model
             anchors = {**model.bbox_head.anchor_generator, **(anchor_changes or {})}
             rules = model.train_cfg.assigner
-            self.threshold = None if rules.get('adaptive_topk') else float(rules.pos_iou_thr)
+            adapts = rules.get('adaptive_topk') or rules.get('aligned_topk')
+            self.threshold = None if adapts else float(rules.pos_iou_thr)
         except AttributeError as error:
             raise UserError(
                 f'{cfg.filename} is not a config of a single-stage detector with anchors and an '
@@ -143,8 +145,9 @@ class Matcher:
     ) -> tuple[np.ndarray, torch.Tensor]:
         """Each box's `Reach`, and each anchor's 1-based box, or 0, or -1."""
         (anchors, counts), truth = self._anchors(*size), torch.from_numpy(boxes).float()
+        (scores,), (predicted,) = Predictions.fresh(anchors, classes=1)
         owners = self._assigner.assign(
-            InstanceData(priors=anchors),
+            InstanceData(priors=anchors, scores=scores, bboxes=predicted),
             InstanceData(bboxes=truth, labels=torch.zeros(len(truth), dtype=torch.int64)),
             InstanceData(bboxes=torch.from_numpy(ignored).float()),
             num_level_priors=counts,

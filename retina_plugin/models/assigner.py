@@ -16,6 +16,7 @@ from retina_plugin.errors import UserError
 from retina_plugin.models.stepping_aside import overrides, overrides_behind, remembered, steps_aside
 from retina_plugin.ops import matching
 from retina_plugin.ops.adaptive import match_adaptively
+from retina_plugin.ops.aligned import Predictions, match_aligned
 from retina_plugin.ops.matching import Anchors, AnchorState, Matches, Padded, Rules
 from retina_plugin.ops.overlaps import best_overlaps
 from retina_plugin.ops.paths import takes_gpu_path
@@ -41,9 +42,12 @@ class IgnoreStateAssigner(MaxIoUAssigner):
         adaptive_topk: Match as `ATSSAssigner` does with this `topk`, in place of by fixed IoUs. The
             rules are in `ops/adaptive.py`. `match_low_quality` gives every box an anchor, and an
             `ignore_iof_thr` above 0 turns ignore regions on.
+        aligned_topk: In place of either, each box takes this many of the anchors that predict it
+            best, as in `TaskAlignedAssigner`. The rules are in `ops/aligned.py`. Those two keys
+            work alike, and `assign` needs the anchors' predicted `scores` and `bboxes`.
 
     Raises:
-        UserError: A threshold is out of range, or `adaptive_topk` is set with one of those two.
+        UserError: A threshold is out of range, or a `topk` is set where the matrix is needed.
     """
 
     def __init__(
@@ -54,13 +58,15 @@ class IgnoreStateAssigner(MaxIoUAssigner):
         neg_iou_inclusive: bool = False,
         sparse: bool = True,
         adaptive_topk: int | None = None,
+        aligned_topk: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(pos_iou_thr, neg_iou_thr, *args, **kwargs)
         self.neg_iou_inclusive, self.sparse = neg_iou_inclusive, sparse
-        self.adaptive_topk = adaptive_topk
-        if adaptive_topk is not None and not (isinstance(adaptive_topk, int) and adaptive_topk > 0):
-            raise UserError(f'adaptive_topk must be 1 or more, or None, not {adaptive_topk!r}.')
+        self.adaptive_topk, self.aligned_topk = adaptive_topk, aligned_topk
+        for name, topk in self._topks():
+            if not (isinstance(topk, int) and topk > 0):
+                raise UserError(f'{name} must be 1 or more, or None, not {topk!r}.')
         try:
             low, high = self.rules.background_iou
             ordered = 0 <= low <= high <= pos_iou_thr <= 1
@@ -71,7 +77,7 @@ class IgnoreStateAssigner(MaxIoUAssigner):
                 'The assigner needs 0 <= neg_iou_thr <= pos_iou_thr <= 1, but has '
                 f'neg_iou_thr={neg_iou_thr!r} and pos_iou_thr={pos_iou_thr!r}.'
             )
-        self._refuse_adaptive_matrix()
+        self._refuse_topk_with_matrix()
 
     @property
     def rules(self) -> Rules:
@@ -97,11 +103,15 @@ class IgnoreStateAssigner(MaxIoUAssigner):
         yield from overrides(self, 'assign_wrt_overlaps')
         yield from overrides_behind(self, IgnoreStateAssigner, 'assign')
 
-    def _refuse_adaptive_matrix(self) -> None:
-        if self.adaptive_topk is not None and (reason := next(self.matrix_users(), None)):
+    def _topks(self) -> list[tuple[str, int]]:
+        named = ('aligned_topk', self.aligned_topk), ('adaptive_topk', self.adaptive_topk)
+        return [(name, topk) for name, topk in named if topk is not None]
+
+    def _refuse_topk_with_matrix(self) -> None:
+        for (name, _), reason in zip(self._topks(), self.matrix_users()):
             raise UserError(
-                f'adaptive_topk does not match by a matrix of overlaps, but {reason}. '
-                'Set adaptive_topk=None, or override `assign`.'
+                f'{name} does not match by a matrix of overlaps, but {reason}. '
+                f'Set {name}=None, or override `assign`.'
             )
 
     def match(
@@ -111,20 +121,31 @@ class IgnoreStateAssigner(MaxIoUAssigner):
         regions: Padded | None = None,
         excluded: Tensor | None = None,
         counts: Sequence[int] | None = None,
+        predictions: Predictions | None = None,
+        labels: Tensor | None = None,
     ) -> Matches:
-        """Match a batch's anchors, `counts` to a level, but for those in the mask `excluded`."""
-        if self.adaptive_topk is None:
+        """Match a batch's anchors, `counts` to a level, but for those in the mask `excluded`.
+
+        Only `aligned_topk` needs the `predictions`, and the (B, M) `labels` of the boxes.
+        """
+        if not self._topks():
             sparse = self.sparse and not takes_gpu_path(anchors.boxes.device)
             return matching.match(anchors, boxes, self.rules, regions, excluded, sparse)
+        rest = regions if self.ignore_iof_thr > 0 else None, excluded, self.match_low_quality
+        if self.aligned_topk is not None:
+            if predictions is None or labels is None:
+                raise UserError(
+                    "aligned_topk needs each anchor's predicted scores and box, which this head "
+                    "does not give. Use type='PriorRetinaHead', or set aligned_topk=None."
+                )
+            return match_aligned(anchors, predictions, boxes, labels, self.aligned_topk, *rest)
+        assert self.adaptive_topk is not None
         if counts is None or sum(counts) != len(anchors):
             raise UserError(
                 "adaptive_topk needs each level's number of anchors, which this head does not "
                 "give. Use type='PriorRetinaHead', or pass num_level_priors to `assign`."
             )
-        regions = regions if self.ignore_iof_thr > 0 else None
-        return match_adaptively(
-            anchors, counts, boxes, self.adaptive_topk, regions, excluded, self.match_low_quality
-        )
+        return match_adaptively(anchors, counts, boxes, self.adaptive_topk, *rest)
 
     @torch.no_grad()
     def assign(
@@ -136,7 +157,7 @@ class IgnoreStateAssigner(MaxIoUAssigner):
         **kwargs: Any,
     ) -> AssignResult:
         """`gt_inds` is -1 for ignore, 0 for background, and the box's index + 1 for an object."""
-        self._refuse_adaptive_matrix()
+        self._refuse_topk_with_matrix()
         if gt_instances_ignore is not None and 'bboxes' not in gt_instances_ignore:
             gt_instances_ignore = None
         if steps_aside(self, 'Matching in bounded memory', self.matrix_users()):
@@ -148,7 +169,11 @@ class IgnoreStateAssigner(MaxIoUAssigner):
             regions = Padded.of_one(get_box_tensor(gt_instances_ignore.bboxes))
         anchors = Anchors(get_box_tensor(pred_instances.priors)[:, :4])
         counts = num_level_priors or gt_instances.get('num_level_priors')
-        found = self.match(anchors, Padded.of_one(boxes), regions, None, counts)
+        predicted, labels = None, gt_instances.labels.long()[None]
+        if 'scores' in pred_instances and 'bboxes' in pred_instances:
+            guessed = get_box_tensor(pred_instances.bboxes)
+            predicted = Predictions(pred_instances.scores[None], guessed[None])
+        found = self.match(anchors, Padded.of_one(boxes), regions, None, counts, predicted, labels)
         return _as_result(found, gt_instances.labels)
 
     def assign_wrt_overlaps(self, overlaps: Tensor, gt_labels: Tensor) -> AssignResult:
@@ -164,7 +189,15 @@ class IgnoreStateAssigner(MaxIoUAssigner):
 
 
 def _as_result(matches: Matches, labels: Tensor) -> AssignResult:
-    state, box, iou = (values[0] for values in matches)
+    state, box, iou = (values[0] for values in matches[:3])
     gt_inds = torch.where(state == AnchorState.OBJECT, box + 1, state)
     labels = torch.nn.functional.pad(labels.long(), (1, 0), value=-1)
-    return AssignResult(len(labels) - 1, gt_inds, iou, labels[gt_inds.clamp(min=0)])
+    result = AssignResult(len(labels) - 1, gt_inds, iou, labels[gt_inds.clamp(min=0)])
+    if matches.quality is not None:
+        result.set_extra_property('quality', matches.quality[0])
+    return result
+
+
+def reads_predictions(assigner: Any) -> bool:
+    """Whether the network must run before this assigner, which may be of any class."""
+    return isinstance(assigner, IgnoreStateAssigner) and assigner.aligned_topk is not None

@@ -1,6 +1,7 @@
 """`PriorRetinaHead`, which stands in for MMDetection's `RetinaHead`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from retina_plugin.errors import UserError
 from retina_plugin.models import level_losses, prior, subnets
+from retina_plugin.models.assigner import reads_predictions
 from retina_plugin.models.detection import detect, marked_anchors
 from retina_plugin.models.stepping_aside import (
     is_traced,
@@ -27,6 +29,7 @@ from retina_plugin.models.stock_steps import STEPS, StockSteps
 from retina_plugin.models.targets.anchor_cache import AnchorCache, Grid
 from retina_plugin.models.targets.building import Targets, build_targets
 from retina_plugin.models.targets.missing_labels import ignore_likely_objects
+from retina_plugin.ops.aligned import Predictions
 from retina_plugin.ops.constants import widen
 from retina_plugin.ops.matching import AnchorState
 from retina_plugin.ops.paths import takes_gpu_path
@@ -53,7 +56,8 @@ class PriorRetinaHead(StockSteps):
             'data' to count it on the training data. `test_cfg.score_thr='prior'` follows it.
         label_smoothing: Moves each target y to y * (1 - s) + s / 2.
         soft_target: An object anchor's target is the IoU of its box with the predicted box
-            ('iou') or with the anchor ('anchor_iou'), in place of 1.
+            ('iou') or with the anchor ('anchor_iou'), in place of 1. With the assigner's
+            `aligned_topk`, 'iou' is the match's quality, which also weighs the box loss.
         padding: Ignore the anchors beyond an image's 'pad_shape', or those whose 'center' is
             past the image.
         sparse_box_tower: On a CPU, run the box subnet only on the cells that are read.
@@ -164,8 +168,10 @@ class PriorRetinaHead(StockSteps):
             return self.losses_by_stock_calls(x, batch_data_samples)
         instances, ignored, metas = unpack_gt_instances(batch_data_samples)
         grid = self.anchor_cache.grid(x)
-        targets = build_targets(self, grid, instances, metas, ignored)
-        return self.named(*self.matched_losses(x, grid, targets, self.normaliser(targets.count)))
+        match = partial(build_targets, self, grid, instances, metas, ignored)
+        logits, deltas, targets = self.matched_outputs(x, grid, match)
+        normaliser = self.normaliser(targets.count)
+        return self.named(*self.matched_losses(logits, deltas, grid, targets, normaliser))
 
     def loss_watchers(self) -> Iterator[str]:
         """Whatever needs the subnets' whole output on each level, in words."""
@@ -175,10 +181,15 @@ class PriorRetinaHead(StockSteps):
         yield from overrides(self, 'loss_by_feat', *STEPS)
         yield from subnets.subnet_watchers(self)
 
-    def matched_losses(
-        self, x: Sequence[Tensor], grid: Grid, targets: Targets, normaliser: Tensor
-    ) -> Losses:
-        """The losses from features, by the fastest way to run the subnets on their device."""
+    def matched_outputs(
+        self, x: Sequence[Tensor], grid: Grid, match: Callable[[Predictions | None], Targets]
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor], Targets]:
+        """Logits, deltas and their targets, by the fastest way to run the subnets on the device."""
+        if reads_predictions(self.assigner):
+            logits, deltas = self(x)
+            predicted = level_losses.predictions(self, logits, deltas, grid.anchors.boxes)
+            return logits, deltas, match(predicted)
+        targets = match(None)
         on_gpu, class_convs = takes_gpu_path(x[0].device), subnets.class_convs(self)
         box_convs = None if any(level_losses.unusual_box_loss(self)) else subnets.box_convs(self)
         packs = on_gpu and self.packed_levels and not any(level_losses.unusual_class_loss(self))
@@ -197,7 +208,7 @@ class PriorRetinaHead(StockSteps):
                 logits = self.class_logits(x)
         else:
             logits, deltas = self(x)
-        return self._losses(logits, deltas, grid, targets, normaliser)
+        return logits, deltas, targets
 
     def loss_by_feat(
         self,
@@ -213,13 +224,14 @@ class PriorRetinaHead(StockSteps):
         if steps_aside(self, 'The fast path to targets and losses', self.changed_steps()):
             return self._guided(self.losses_by_stock_steps(cls_scores, bbox_preds, *given))
         grid = self.anchor_cache.grid(cls_scores)
-        targets = build_targets(self, grid, *given)
+        predicted = level_losses.predictions(self, cls_scores, bbox_preds, grid.anchors.boxes)
+        targets = build_targets(self, grid, *given, predicted)
         if self.miner:
             targets = self.miner(self, cls_scores, bbox_preds, targets)
         normaliser = self.normaliser(targets.count)
-        return self.named(*self._losses(cls_scores, bbox_preds, grid, targets, normaliser))
+        return self.named(*self.matched_losses(cls_scores, bbox_preds, grid, targets, normaliser))
 
-    def _losses(
+    def matched_losses(
         self,
         logits: Sequence[Tensor],
         deltas: Sequence[Tensor],
@@ -227,6 +239,7 @@ class PriorRetinaHead(StockSteps):
         targets: Targets,
         normaliser: Tensor,
     ) -> Losses:
+        """From the subnets' outputs and their targets."""
         if (above := self.ignore_background_above) is not None:
             targets = ignore_likely_objects(logits, targets, self.cls_out_channels, above)
         state = targets.state

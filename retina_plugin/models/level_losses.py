@@ -14,11 +14,13 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
 from retina_plugin.errors import UserError
+from retina_plugin.models.assigner import reads_predictions
 from retina_plugin.models.loss import EPS, CutoffFocalLoss
 from retina_plugin.models.protocol import Head
 from retina_plugin.models.stepping_aside import overrides, remembered, steps_aside, watchers
 from retina_plugin.models.targets.building import Targets
 from retina_plugin.ops import box_deltas
+from retina_plugin.ops.aligned import Predictions
 from retina_plugin.ops.candidates import anchor_rows
 from retina_plugin.ops.constants import widen
 from retina_plugin.ops.focal import Levels, dense_targets
@@ -106,6 +108,20 @@ class BoxRows:
         return (shared.detach() / union.detach().clamp(min=1e-6)).float()
 
 
+@torch.no_grad()
+def predictions(
+    head: Head, logits: Sequence[Tensor], deltas: Sequence[Tensor], anchors: Tensor
+) -> Predictions | None:
+    """Every anchor's scores and box, if the assigner reads them."""
+    if not reads_predictions(head.assigner):
+        return None
+    images, every = len(logits[0]), anchors.repeat(len(logits[0]), 1)
+    boxes = BoxRows(head, widen(as_rows(_joined(deltas), 4)), every, every).predicted
+    rows = widen(as_rows(_joined(logits), head.cls_out_channels))
+    scores = rows.sigmoid() if head.use_sigmoid_cls else rows.softmax(dim=1)
+    return Predictions(scores.unflatten(0, (images, -1)), boxes.unflatten(0, (images, -1)))
+
+
 def losses(
     head: Head,
     logits: Sequence[Tensor],
@@ -154,14 +170,19 @@ def _box_losses(
         predicted, box = as_rows(deltas, 4), targets.box.flatten()
         anchors = targets.anchors.expand(len(deltas), -1, -1).flatten(0, 1)
     rows = BoxRows(head, widen(predicted), anchors, targets.boxes[box])
-    if (iou := rows.soft_target()) is not None:
+    iou = quality = targets.quality
+    if quality is None and (iou := rows.soft_target()) is not None:
         iou = iou.new_zeros(is_object.shape).masked_scatter_(is_object, iou) if picks else iou
         iou = iou.view_as(is_object)
 
     if by_level:
         found, wanted = (each.view(*is_object.shape, 4) for each in rows.compared())
         weights = is_object[..., None].expand_as(found).float()
-        parts = (each.split(counts, dim=1) for each in (found, wanted * weights, weights))
+        wanted, weights = (
+            wanted * weights,
+            weights if quality is None else weights * quality[..., None],
+        )
+        parts = (each.split(counts, dim=1) for each in (found, wanted, weights))
         flat = ([each.flatten(0, 1) for each in level] for level in zip(*parts))
         return [loss(*level, avg_factor=normaliser) for level in flat], iou
     if type(loss) is GIoULoss:
@@ -171,6 +192,8 @@ def _box_losses(
         each = loss(*rows.compared(), reduction_override='none').sum(dim=1)
     else:  # For no rows, those give a scalar.
         each = rows.deltas.sum(dim=1)
+    if quality is not None:
+        each = each * (quality[image, anchor] if picks else quality.flatten())
     if picks:
         totals = Levels(levels.of_anchor[anchor], levels.number).totals(each)
     else:

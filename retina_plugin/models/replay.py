@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -155,9 +156,9 @@ def _static_pass(detector: Any, grid: Grid, like: Truth) -> recording.Pass:
         scores, labelled = (rest.pop(0) if is_there else None for is_there in present)
         real, ignored = map(Padded, (boxes, regions), lengths)
         head, truth = detector.bbox_head, Truth(real, labels, scores, ignored, padding, labelled)
-        targets, one = match_batch(head, grid, truth), constant((1.0,), boxes)[0]
-        features = detector.extract_feat(images)
-        of_class, of_box, states = head.matched_losses(features, grid, targets, one)
+        match, one = partial(match_batch, head, grid, truth), constant((1.0,), boxes)[0]
+        *outputs, targets = head.matched_outputs(detector.extract_feat(images), grid, match)
+        of_class, of_box, states = head.matched_losses(*outputs, grid, targets, one)
         sums = torch.stack([*of_class, *of_box]).view(2, -1)
         return sums, torch.cat([states, targets.count[None]])
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from retina_plugin.errors import UserError
 from retina_plugin.models import level_losses
+from retina_plugin.models.assigner import reads_predictions
 from retina_plugin.models.stepping_aside import overrides, overrides_behind
 from retina_plugin.models.targets.building import with_counts
 from retina_plugin.ops.constants import widen
@@ -152,6 +153,8 @@ class StockSteps(RetinaHead):
             yield f'padding={self.padding!r}'
         if self.miner:
             yield 'train_cfg.miner'
+        if reads_predictions(getattr(self, 'assigner', None)):
+            yield 'aligned_topk'
 
     def _unsoftened(self) -> list[str]:
         names = () if self._softened else ('soft_target', 'label_smoothing')

@@ -49,16 +49,21 @@ def match_adaptively(
         value, box = distance.zero_().scatter_(2, picked, overlap * chosen).max(dim=1)
         torch.where(value > best[images], box + first, owner[images], out=owner[images])
         torch.maximum(best[images], value, out=best[images])
+    if excluded is not None:
+        seen.masked_fill_(excluded, -1)
+    return Matches(states(anchors, owner, regions, excluded), owner, seen)
 
+
+def states(
+    anchors: Anchors, owner: Tensor, regions: Padded | None, excluded: Tensor | None
+) -> Tensor:
+    """The (B, N) states of anchors that have these boxes, or NONE. Regions go by centres."""
     state = torch.full_like(owner, AnchorState.BACKGROUND, dtype=torch.int8)
     for images, _, some in () if regions is None else regions.chunks(len(anchors)):
-        held = _holds(some, anchors.centres[:, None, None]).any(dim=1)
+        held = holds(some, anchors.centres[:, None, None]).any(dim=1)
         state[images].masked_fill_(held, AnchorState.IGNORE)
     state.masked_fill_(owner != NONE, AnchorState.OBJECT)
-    if excluded is not None:
-        state.masked_fill_(excluded, AnchorState.IGNORE)
-        seen.masked_fill_(excluded, -1)
-    return Matches(state, owner, seen)
+    return state if excluded is None else state.masked_fill_(excluded, AnchorState.IGNORE)
 
 
 def _candidates(
@@ -82,7 +87,7 @@ def _candidates(
     count = usable.sum(dim=2, keepdim=True)
     mean = overlap.sum(dim=2, keepdim=True) / count
     variance = ((overlap - mean) * usable).square_().sum(dim=2, keepdim=True) / (count - 1)
-    chosen = (overlap >= mean + variance.sqrt()) & _holds(boxes, anchors.centres[:, picked])
+    chosen = (overlap >= mean + variance.sqrt()) & holds(boxes, anchors.centres[:, picked])
     if fall_back:
         # Anchors that contain a tiny box all have the same IoU, to rounding. The nearest wins.
         as_good = overlap >= 0.999 * overlap.amax(dim=2, keepdim=True)
@@ -91,6 +96,6 @@ def _candidates(
     return picked, overlap, chosen
 
 
-def _holds(boxes: Tensor, points: Tensor) -> Tensor:
+def holds(boxes: Tensor, points: Tensor) -> Tensor:
     """Whether (5, ...) columns hold the (2, ...) points that they broadcast against."""
     return torch.minimum(points - boxes[:2], boxes[2:4] - points).amin(dim=0) > _INSIDE

@@ -43,6 +43,7 @@ class Matches(NamedTuple):
     state: Tensor  # int8 AnchorState.
     box: Tensor  # The index of an object anchor's box. Elsewhere it means nothing.
     iou: Tensor  # The best IoU with any box, or -1 where the anchor was left out.
+    quality: Tensor | None = None  # From 0 to 1: how much an object anchor counts, if not fully.
 
 
 class Anchors:

@@ -65,7 +65,7 @@ def test_anchors_on_padding_are_no_candidates():
     stock = ATSSAssigner(topk=9).assign(PRIORS[kept], counts, boxes).gt_inds
     assigner = IgnoreStateAssigner(adaptive_topk=9, match_low_quality=False)
     given = matching.Anchors(PRIORS.priors), matching.Padded.of_one(boxes.bboxes)
-    state, box, _ = assigner.match(*given, None, ~kept[None], COUNTS)
+    state, box, *_ = assigner.match(*given, None, ~kept[None], COUNTS)
     assert torch.equal((box + 1)[0, kept], stock) and (state[0, ~kept] == -1).all()
 
 

@@ -42,6 +42,7 @@ def batch_on(device, size=(160, 224)):
         dict(soft_target='iou', reg_decoded_bbox=True, loss_bbox=dict(type='GIoULoss')),
         dict(ignore_background_above=0.25),
         dict(train_cfg=dict(assigner=ADAPTIVE), norm_cfg=dict(type='GN', num_groups=2)),
+        dict(train_cfg=dict(assigner={**ADAPTIVE, 'aligned_topk': 10}), soft_target='iou'),
     ],
 )
 def test_targets_and_loss_never_wait_for_the_device(settings):

@@ -65,10 +65,17 @@ def step(model, data, scale=1.0):
 
 
 @pytest.mark.parametrize(
-    'config', ['retinanet_r50_fpn_focal_fast', 'retinanet_r18_fpn_focal_photo']
+    ('config', 'aligned'),
+    [
+        ('retinanet_r50_fpn_focal_fast', None),
+        ('retinanet_r18_fpn_focal_photo', None),
+        ('retinanet_r18_fpn_focal_photo', 10),
+    ],
 )
-def test_one_trace_gives_the_plain_step_on_other_batches(config):
+def test_one_trace_gives_the_plain_step_on_other_batches(config, aligned):
     replayed, plain = pair(config)
+    for model in (replayed, plain):
+        model.bbox_head.assigner.aligned_topk = aligned
     for seed, boxes in enumerate([(3, 5), (1, 9), (16, 0), (0, 0), (4, 4)]):
         data = batch(seed, boxes=boxes)
         plain.load_state_dict(replayed.state_dict())  # Or rounding would grow from step to step.

@@ -17,10 +17,12 @@ from retina_plugin.compat.process_state import kept_state
 from retina_plugin.engine.parts import bare_model
 from retina_plugin.engine.seeded_batches import derive_seed, seed_host
 from retina_plugin.errors import UserError
+from retina_plugin.models.assigner import reads_predictions
 from retina_plugin.models.prior import COUNTED, settle_prior, stored_prior
 from retina_plugin.models.stepping_aside import overrides
 from retina_plugin.models.stock_steps import STEPS
 from retina_plugin.models.targets.building import build_targets
+from retina_plugin.ops.aligned import Predictions
 from retina_plugin.ops.matching import AnchorState
 
 
@@ -94,6 +96,8 @@ def _counts(detector: Any, dataset: Any, chosen: list[int]) -> Iterator[tuple[in
             is_object, trained = labels < head.num_classes, weights > 0
         else:
             grid = head.anchor_cache.grid([pixels.new_empty(0, 0, *size) for size in sizes])
-            state = build_targets(head, grid, instances, metas, ignored).state
+            fresh = Predictions.fresh(grid.anchors.boxes, head.num_classes)
+            predicted = fresh if reads_predictions(head.assigner) else None
+            state = build_targets(head, grid, instances, metas, ignored, predicted).state
             is_object, trained = state == AnchorState.OBJECT, state != AnchorState.IGNORE
         yield int(is_object.sum()), int(trained.sum())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from mmdet.models.task_modules import PseudoSampler, SamplingResult
+from mmdet.models.task_modules import AssignResult, PseudoSampler
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor
@@ -17,6 +17,7 @@ from retina_plugin.models.protocol import Head
 from retina_plugin.models.stepping_aside import overrides, remembered, steps_aside
 from retina_plugin.models.targets.anchor_cache import Grid
 from retina_plugin.models.targets.truth import Truth, truth_of
+from retina_plugin.ops.aligned import Predictions
 from retina_plugin.ops.canvas import Canvas
 from retina_plugin.ops.constants import constant
 from retina_plugin.ops.focal import Levels
@@ -40,6 +41,7 @@ class Targets:
     count: Tensor  # What the losses are divided by, before ranks are pooled.
     iou: Tensor | None  # (B, N) with the nearest box, kept only where it is needed.
     labelled: Tensor | None  # (B, classes) bool, if some image does not label them all.
+    quality: Tensor | None  # (B, N): the soft target and the box loss's weight, if matching says.
 
     @cached_property
     def is_object(self) -> Tensor:
@@ -49,10 +51,11 @@ class Targets:
     def by_level(self, counts: list[int]) -> list['Targets']:
         """The same targets, cut into runs of that many anchors."""
         parts = self.anchors.split(counts), self.state.split(counts, 1), self.box.split(counts, 1)
+        qualities = [None] * len(counts) if self.quality is None else self.quality.split(counts, 1)
         levels = (Levels(some, self.levels.number) for some in self.levels.of_anchor.split(counts))
         return [
-            replace(self, anchors=anchors, state=state, box=box, levels=level, iou=None)
-            for anchors, state, box, level in zip(*parts, levels)
+            replace(self, anchors=some, state=state, box=box, levels=level, iou=None, quality=fit)
+            for some, state, box, level, fit in zip(*parts, levels, qualities)
         ]
 
     def on(self, canvas: Canvas) -> 'Targets':
@@ -65,6 +68,7 @@ class Targets:
             state=self.state[:, order].masked_fill_(gaps, AnchorState.IGNORE),
             box=self.box[:, order].masked_fill_(gaps, 0),
             iou=None if self.iou is None else self.iou[:, order],
+            quality=None if self.quality is None else self.quality[:, order] * ~gaps,
         )
 
 
@@ -88,19 +92,31 @@ def build_targets(
     instances: Sequence[InstanceData],
     metas: Sequence[dict],
     ignored: Sequence[InstanceData | None] | None,
+    predictions: Predictions | None = None,
 ) -> Targets:
     """Match the batch: at once, or image by image where MMDetection's interfaces need it."""
     truth = truth_of(head, grid, instances, metas, ignored)
     if not steps_aside(head, 'Matching a batch at once', one_by_one(head)):
-        return match_batch(head, grid, truth)
+        return match_batch(head, grid, truth, predictions)
     _require_sound(truth, head.num_classes)
     state = torch.full_like(truth.padding, AnchorState.IGNORE, dtype=torch.int8)
     box = torch.zeros_like(state, dtype=torch.long)
+    quality = None if predictions is None else torch.zeros_like(state, dtype=torch.float32)
     boxes, labels, scores, first = [], [], [], 1
     for image, (each, regions) in enumerate(zip(instances, ignored or [None] * len(instances))):
         inside = (~truth.padding[image]).nonzero()[:, 0]
-        sampled = _assign_and_sample(head, grid, each, regions, truth.padding[image])
+        priors = InstanceData(priors=grid.anchors.boxes[inside])
+        if predictions is not None:
+            priors.scores, priors.bboxes = (values[image, inside] for values in predictions)
+        counts = [int(level.sum()) for level in (~truth.padding[image]).split(grid.counts)]
+        assigned = _assign(head, priors, counts, each, regions)
+        sampled = head.sampler.sample(assigned, priors, each)
         objects = inside[sampled.pos_inds]
+        if quality is not None:
+            given = assigned.get_extra_property('quality')  # An override may have left it out.
+            quality[image, objects] = (assigned.max_overlaps if given is None else given)[
+                sampled.pos_inds
+            ]
         state[image, inside[sampled.neg_inds]] = AnchorState.BACKGROUND
         state[image, objects] = AnchorState.OBJECT
         # A row for each object anchor, as an assigner may give it any label.
@@ -110,25 +126,26 @@ def build_targets(
         labels.append(sampled.pos_gt_labels.long())
         if truth.scores is not None:
             scores.append(truth.scores[image, sampled.pos_assigned_gt_inds])
+    targets = _targets(head, grid, truth, state, box, quality, boxes, labels, scores)
     # A sampler that draws a fixed number of anchors is normalised by all that it drew.
     draws = getattr(head.sampler, 'num', None) is not None
-    count = (state != AnchorState.IGNORE if draws else state == AnchorState.OBJECT).sum()
-    return _targets(head, grid, truth, state, box, count, boxes, labels, scores)
+    return replace(targets, count=(state != AnchorState.IGNORE).sum()) if draws else targets
 
 
-def match_batch(head: Head, grid: Grid, truth: Truth) -> Targets:
+def match_batch(
+    head: Head, grid: Grid, truth: Truth, predictions: Predictions | None = None
+) -> Targets:
     """Match with the head's `IgnoreStateAssigner`. On a GPU, nothing here depends on a value."""
     _require_sound(truth, head.num_classes)
     given = grid.anchors, truth.boxes, truth.regions, truth.padding, grid.counts
-    state, box, _ = head.assigner.match(*given)
+    state, box, _, quality = head.assigner.match(*given, predictions, truth.labels)
     images, most = truth.labels.shape
     step = max(1, most)
     first = torch.arange(1, 1 + images * step, step, device=box.device)
-    is_object = state == AnchorState.OBJECT
-    box = (box + first[:, None]).mul_(is_object)
+    box = (box + first[:, None]).mul_(state == AnchorState.OBJECT)
     scores = [] if truth.scores is None else [truth.scores.flatten()]
     tables = [truth.boxes.boxes.flatten(0, 1)], [truth.labels.flatten()], scores
-    return _targets(head, grid, truth, state, box, is_object.sum(), *tables)
+    return _targets(head, grid, truth, state, box, quality, *tables)
 
 
 def _require_sound(truth: Truth, classes: int) -> None:
@@ -146,13 +163,14 @@ def _targets(
     truth: Truth,
     state: Tensor,
     box: Tensor,
-    count: Tensor,
+    quality: Tensor | None,
     boxes: list[Tensor],
     labels: list[Tensor],
     scores: list[Tensor],
 ) -> Targets:
     """`Targets`, from the pieces of its tables."""
     anchors, iou = grid.anchors.boxes, None
+    quality = quality if head.soft_target == 'iou' else None
     if head.ignore_background_above is not None:  # An adaptive assigner's covers too few anchors.
         sparse = not takes_gpu_path(anchors.device)
         iou = match(grid.anchors, truth.boxes, Rules(), sparse=sparse).iou
@@ -164,25 +182,26 @@ def _targets(
         boxes=torch.cat([constant((0.0, 1.0, 2.0, 3.0), boxes[0])[None], *boxes]),
         labels=torch.cat([box.new_full((1,), head.num_classes), *labels]),
         scores=torch.cat([constant((0.0,), boxes[0]), *scores]) if scores else None,
-        count=count,
+        count=(box > 0 if quality is None else quality).sum(),
         iou=iou,
         labelled=truth.labelled,
+        quality=quality,
     )
 
 
-def _assign_and_sample(
-    head: Head, grid: Grid, instances: InstanceData, regions: InstanceData | None, padding: Tensor
-) -> SamplingResult:
-    """Match one image's anchors that are not on its padding, with any assigner and sampler."""
-    priors = InstanceData(priors=grid.anchors.boxes[~padding])
-    counts = [int(level.sum()) for level in (~padding).split(grid.counts)]
+def _assign(
+    head: Head,
+    priors: InstanceData,
+    counts: list[int],
+    instances: InstanceData,
+    regions: InstanceData | None,
+) -> AssignResult:
+    """Match one image's anchors, `counts` to a level, with any assigner."""
     if 'num_level_priors' in inspect.signature(head.assigner.assign).parameters:
-        assigned = head.assigner.assign(
+        return head.assigner.assign(
             priors, gt_instances=instances, gt_instances_ignore=regions, num_level_priors=counts
         )
-    else:
-        assigned = head.assigner.assign(priors, with_counts(instances, counts), regions)
-    return head.sampler.sample(assigned, priors, instances)
+    return head.assigner.assign(priors, with_counts(instances, counts), regions)
 
 
 def with_counts(instances: InstanceData, counts: list[int]) -> InstanceData:
