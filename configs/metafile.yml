@@ -1,5 +1,5 @@
 # Each figure was either measured by the entry's Commands, or has a Source that published it. All but
-# the lite recipe's were measured with release 0.2 or before. No entry has weights to download.
+# the DINOv2 recipes' were measured with release 0.2 or before. No entry has weights to download.
 Collections:
   - Name: retina-plugin
     Metadata:
@@ -28,13 +28,13 @@ Models:
     Config: configs/retinanet_dinov2_fpn_focal.py
     Metadata:
       Training Data: Aquarium
-      Epochs: 20
+      Epochs: 14
       Commands:
-        - retina train retinanet_dinov2_fpn_focal --data aquarium --seed 1 --work-dir run
+        - retina train retinanet_dinov2_fpn_focal --data aquarium --seed 0 --work-dir run
     Results:
       - Task: Object Detection
         Dataset: Aquarium
-        Metrics: {box AP: 44.0, box AP50: 79.8}
+        Metrics: {box AP: 43.8, box AP50: 79.1}
 
   - Name: retinanet_dinov2_fpn_focal_lite
     In Collection: retina-plugin

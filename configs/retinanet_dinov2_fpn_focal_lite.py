@@ -2,7 +2,7 @@
 _base_ = './retinanet_dinov2_fpn_focal.py'
 
 model = dict(
-    backbone=dict(mixed_channels=256, window=256, reach=640),
+    backbone=dict(trained_blocks=4, mixed_channels=256, window=256, reach=640),
     neck=dict(in_channels=[128, 256, 256]),
     bbox_head=dict(
         norm_cfg=dict(_delete_=True, type='CellNorm'),
@@ -11,13 +11,7 @@ model = dict(
     ),
 )
 optim_wrapper = dict(
-    paramwise_cfg=dict(
-        custom_keys={  # The earlier a block, the more slowly it learns.
-            'backbone.net.blocks.9.': dict(lr_mult=0.064),
-            'backbone.net.blocks.10.': dict(lr_mult=0.08),
-            'backbone.net.blocks.11.': dict(lr_mult=0.1),
-        }
-    )
+    paramwise_cfg=dict(custom_keys={'backbone.net': dict(lr_mult=0.1, block=128)}, decay_rate=0.8)
 )
 
 # A transformer's cost is in its pixels, so it gets fewer, and more of those are on objects.
@@ -30,4 +24,4 @@ train_dataloader = dict(
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 auto_window = 1.2  # The window grows to this many times the larger objects.
-auto_epochs = dict(validations=2)
+auto_epochs = dict(images=450)

@@ -1,4 +1,4 @@
-"""One parameter group for each distinct setting. MMEngine makes one for each tensor."""
+"""Parameter groups: one for each distinct setting, where MMEngine makes one for each tensor."""
 
 from typing import Any
 
@@ -6,10 +6,16 @@ from mmdet.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from mmengine.optim import DefaultOptimWrapperConstructor
 from torch import nn
 
+from retina_plugin.models import TimmBackbone
+
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
-    """Reads `paramwise_cfg` as stock does. A fused optimiser launches its kernels per group."""
+    """Reads `paramwise_cfg` as stock does. A fused optimiser launches its kernels per group.
+
+    With its `decay_rate`, each block of a `TimmBackbone`'s transformer learns at that share of the
+    next one's rate. The last has the rate that the other keys give it.
+    """
 
     def add_params(
         self, params: list[dict], module: nn.Module, prefix: str = '', is_dcn_module: Any = None
@@ -18,8 +24,21 @@ class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
         if prefix:  # Stock calls this again for each child.
             return
         merged: dict[str, dict] = {}
+        shares = _block_shares(module, self.paramwise_cfg.get('decay_rate', 1))
         for group in params:
             tensors = group.pop('params')
+            if (share := shares.get(tensors[0], 1)) != 1:
+                group['lr'] = group.get('lr', self.base_lr) * share
             settings = repr(sorted(group.items()))
             merged.setdefault(settings, {**group, 'params': []})['params'] += tensors
         params[:] = merged.values()
+
+
+def _block_shares(model: nn.Module, rate: float) -> dict[nn.Parameter, float]:
+    return {
+        weight: rate**depth
+        for part in model.modules()
+        if isinstance(part, TimmBackbone) and part.is_transformer
+        for depth, block in enumerate(reversed(part.net.blocks))
+        for weight in block.parameters()
+    }

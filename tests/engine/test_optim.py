@@ -11,6 +11,7 @@ from retina_plugin.compat.training import fastest_precision
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.flags import apply_amp
 from retina_plugin.engine.optim import MAX_OVERFLOWS, GuardedAmpOptimWrapper, GuardedOptimWrapper
+from retina_plugin.models import TimmBackbone
 
 
 def test_state_saved_in_another_layout_gives_the_same_step():
@@ -54,6 +55,20 @@ def test_merged_groups_keep_each_tensors_settings():
         return {id(p): (g['lr'], g['weight_decay']) for g in groups for p in g['params']}
 
     assert settings(ours) == settings(stock) and len(ours) == 3
+
+
+def test_a_transformers_earlier_blocks_learn_more_slowly():
+    options = dict(embed_dim=8, num_heads=1, depth=4)
+    backbone = TimmBackbone('vit_small_patch14_dinov2', trained_blocks=3, options=options)
+    cfg = dict(
+        constructor='MergedGroupsConstructor',
+        optimizer=dict(type='SGD', lr=8),
+        paramwise_cfg=dict(custom_keys={'backbone.net': dict(lr_mult=0.5)}, decay_rate=0.5),
+    )
+    groups = build_optim_wrapper(nn.ModuleDict({'backbone': backbone}), cfg).optimizer.param_groups
+    rates = {weight: group['lr'] for group in groups for weight in group['params']}
+    parts = *backbone.net.blocks[1:], backbone.stem
+    assert [{rates[each] for each in part.parameters()} for part in parts] == [{1}, {2}, {4}, {8}]
 
 
 @pytest.mark.parametrize(
