@@ -6,6 +6,7 @@ from mmdet.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from mmengine.optim import DefaultOptimWrapperConstructor
 from torch import nn
 
+from retina_plugin.errors import UserError
 from retina_plugin.models import TimmBackbone
 
 
@@ -35,10 +36,14 @@ class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
 
 
 def _block_shares(model: nn.Module, rate: float) -> dict[nn.Parameter, float]:
-    return {
-        weight: rate**depth
-        for part in model.modules()
-        if isinstance(part, TimmBackbone) and part.is_transformer
-        for depth, block in enumerate(reversed(part.net.blocks))
-        for weight in block.parameters()
-    }
+    if not (isinstance(rate, int | float) and 0 < rate <= 1):
+        raise UserError(f'decay_rate must be above 0 and at most 1, for no decay, not {rate!r}.')
+    shares: dict[nn.Parameter, float] = {}
+    for part in model.modules():
+        if isinstance(part, TimmBackbone) and part.is_transformer:
+            net = part.net
+            shares |= dict.fromkeys(net.parameters(), rate ** len(net.blocks))  # The embeddings.
+            shares |= dict.fromkeys(net.norm.parameters(), 1)
+            for depth, block in enumerate(reversed(net.blocks)):
+                shares |= dict.fromkeys(block.parameters(), rate**depth)
+    return shares

@@ -30,7 +30,7 @@ _TILES = 100  # Of one image, at most.
 class Reach(IntEnum):
     """How a box fares in matching."""
 
-    MATCHED = 0  # It has an anchor at the positive threshold, or any under adaptive matching.
+    MATCHED = 0  # It has an anchor at the positive threshold, or any if there is no threshold.
     FALLBACK = 1  # It has only the anchors that it claimed as its best.
     NONE = 2
 

@@ -57,7 +57,7 @@ def describe_setting(anchors: dict) -> str:
 def outcome_table(anchors: dict) -> list[list[str]]:
     """Rows of text: a heading, then one measure a row, with the suggestion in a third column."""
     iou = anchors['positive_iou']
-    reaches = {'matched': 'Boxes with an anchor, by adaptive matching'}
+    reaches = {'matched': 'Boxes with an anchor, at any IoU'}
     if iou is not None:
         reaches['matched'] = f'Boxes with an anchor at IoU {iou:g} or more'
         reaches['fallback'] = 'Boxes with only a fallback claim'

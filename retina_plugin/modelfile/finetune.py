@@ -20,6 +20,7 @@ from retina_plugin.modelfile.foreign import importing, public
 # full-size configs train, not the one that trains a narrow head from nothing.
 _WIDE_HEAD, _GENTLE_RATE = 256, 1e-4
 _DEEP, _DEEP_SHARE = 50, 0.1  # Under a narrow head, so deep a ResNet learns at that share of it.
+_STAGED_SHARE = 0.05  # For timm's networks with stages, whose early layers get no lower rate.
 
 
 def recipe_for(source: StrPath, asked: Input) -> tuple[Config, Input]:
@@ -69,7 +70,10 @@ def _recipe_of(model: dict[str, Any]) -> Config:
     backbone = model.get('backbone', {})
     is_wide = model.get('bbox_head', {}).get('feat_channels', _WIDE_HEAD) >= _WIDE_HEAD
     if not is_wide and backbone['type'] == 'TimmBackbone':
-        return load_config(LITE_CONFIG if backbone.get('reach') else DEFAULT_CONFIG)
+        cfg = load_config(LITE_CONFIG if backbone.get('reach') else DEFAULT_CONFIG)
+        if not backbone.get('window'):
+            cfg.optim_wrapper.paramwise_cfg.custom_keys['backbone.net'].lr_mult = _STAGED_SHARE
+        return cfg
     cfg = load_config(FAST_CONFIG)
     if is_wide:
         cfg.optim_wrapper.optimizer.lr = _GENTLE_RATE

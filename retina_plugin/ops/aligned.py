@@ -30,7 +30,7 @@ class Predictions(NamedTuple):
     @classmethod
     def fresh(cls, anchors: Tensor, classes: int) -> 'Predictions':
         """Those of a head that has not trained, for one image's (N, 4) anchors."""
-        return cls(anchors.new_ones(1, len(anchors), classes), anchors[None])
+        return cls(anchors.new_ones(1).expand(1, len(anchors), classes), anchors[None])
 
 
 def match_aligned(

@@ -11,6 +11,7 @@ from retina_plugin.compat.training import fastest_precision
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.flags import apply_amp
 from retina_plugin.engine.optim import MAX_OVERFLOWS, GuardedAmpOptimWrapper, GuardedOptimWrapper
+from retina_plugin.errors import UserError
 from retina_plugin.models import TimmBackbone
 
 
@@ -59,7 +60,7 @@ def test_merged_groups_keep_each_tensors_settings():
 
 def test_a_transformers_earlier_blocks_learn_more_slowly():
     options = dict(embed_dim=8, num_heads=1, depth=4)
-    backbone = TimmBackbone('vit_small_patch14_dinov2', trained_blocks=3, options=options)
+    backbone = TimmBackbone('vit_small_patch14_dinov2', options=options)
     cfg = dict(
         constructor='MergedGroupsConstructor',
         optimizer=dict(type='SGD', lr=8),
@@ -67,8 +68,12 @@ def test_a_transformers_earlier_blocks_learn_more_slowly():
     )
     groups = build_optim_wrapper(nn.ModuleDict({'backbone': backbone}), cfg).optimizer.param_groups
     rates = {weight: group['lr'] for group in groups for weight in group['params']}
-    parts = *backbone.net.blocks[1:], backbone.stem
-    assert [{rates[each] for each in part.parameters()} for part in parts] == [{1}, {2}, {4}, {8}]
+    parts = backbone.net.patch_embed, *backbone.net.blocks, backbone.net.norm, backbone.stem
+    found = [{rates[each] for each in part.parameters()} for part in parts]
+    assert found == [{0.25}, {0.5}, {1}, {2}, {4}, {4}, {8}]
+    cfg['paramwise_cfg']['decay_rate'] = None
+    with pytest.raises(UserError, match='decay_rate must be above 0'):
+        build_optim_wrapper(backbone, cfg)
 
 
 @pytest.mark.parametrize(

@@ -242,6 +242,7 @@ def test_a_model_trained_here_keeps_its_network_and_image_size(tmp_path):
         (dict(type='FoldedResNet', depth=18), 320, {}),
         (dict(type='FoldedResNet', depth=50), 320, {'backbone': 0.1}),
         (dict(type='TimmBackbone', window=320), 320, {'backbone.net': 0.08}),
+        (dict(type='TimmBackbone'), 320, {'backbone.net': 0.05}),
         (dict(type='TimmBackbone', window=256, reach=640), 256, {'backbone.net': 0.1}),
     ],
 )
