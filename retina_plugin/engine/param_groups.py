@@ -29,7 +29,7 @@ class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
         for group in params:
             tensors = group.pop('params')
             if (share := shares.get(tensors[0], 1)) != 1:
-                group['lr'] = group.get('lr', self.base_lr) * share
+                group['lr'] = {**self.optimizer_cfg, **group}['lr'] * share
             settings = repr(sorted(group.items()))
             merged.setdefault(settings, {**group, 'params': []})['params'] += tensors
         params[:] = merged.values()
