@@ -13,6 +13,7 @@ model = dict(
         reg_decoded_bbox=True,
         loss_bbox=dict(type='GIoULoss', loss_weight=2.0),
         soft_target='iou',
+        voting=True,
         loss_cls=dict(alpha=None, cutoff=0.0, quality=True),
         bbox_coder=dict(target_stds=[0.1, 0.1, 0.2, 0.2]),
     ),

@@ -12,10 +12,10 @@ from retina_plugin.imaging.input import Input
 from retina_plugin.imaging.resizing import ResizeRule
 from retina_plugin.inference.cap import default_cap
 from retina_plugin.onnx.check import check_graph
+from retina_plugin.onnx.decode_graph import TOP_K
 from retina_plugin.onnx.graph import build_graph
 from retina_plugin.onnx.result import Exported, int8_warnings
 from retina_plugin.onnx.trial import Trial
-from retina_plugin.ops.decode_graph import TOP_K
 from retina_plugin.options import PATH, Kind, argument, as_in, number, only, option, switch
 from retina_plugin.outputs import Outputs
 from retina_plugin.predict.onnx_network import OnnxNetwork, Shape, require

@@ -3,19 +3,49 @@
 from collections.abc import Sequence
 
 import torch
+from mmdet.structures.bbox import get_box_tensor
 from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from retina_plugin.models.level_losses import as_rows
 from retina_plugin.models.protocol import Head
 from retina_plugin.ops.candidates import anchor_rows, candidate_anchors
 from retina_plugin.ops.constants import widen
+from retina_plugin.ops.voting import vote
+
+
+def has_plain_sigmoid(head: Head) -> bool:
+    """Whether a class's score is the sigmoid of its logit alone."""
+    return head.use_sigmoid_cls and not hasattr(head.loss_cls, 'get_activation')
+
+
+def voted(
+    head: Head, logits: Sequence[Tensor], deltas: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The float32 outputs that decode to the boxes and scores that the anchors vote for."""
+    grid, images = head.anchor_cache.grid(logits), len(logits[0])
+    anchors = [level.repeat(images, 1) for level in grid.anchors.boxes.split(grid.counts)]
+
+    def rows(level: Tensor, width: int) -> Tensor:
+        return widen(as_rows(level.detach(), width))
+
+    def maps(level: Tensor, size: Sequence[int]) -> Tensor:
+        return level.reshape(images, *size, -1).permute(0, 3, 1, 2)
+
+    decoded = map(head.bbox_coder.decode, anchors, (rows(level, 4) for level in deltas))
+    scored, boxes = vote(
+        [rows(level, head.num_classes).unflatten(0, (images, -1)) for level in logits],
+        [get_box_tensor(level).unflatten(0, (images, -1)) for level in decoded],
+        grid.sizes,
+    )
+    encoded = map(head.bbox_coder.encode, anchors, (level.flatten(0, 1) for level in boxes))
+    return [*map(maps, scored, grid.sizes)], [*map(maps, encoded, grid.sizes)]
 
 
 def marked_anchors(head: Head, logits: Sequence[Tensor], cfg: ConfigDict) -> list[Tensor]:
     """For each level, a (B, H, W, anchors) mask with every anchor that decoding would keep."""
-    plain_sigmoid = head.use_sigmoid_cls and not hasattr(head.loss_cls, 'get_activation')
-    if head.threshold_first and plain_sigmoid:
+    if head.threshold_first and has_plain_sigmoid(head):
         limits = cfg.get('score_thr', 0), cfg.get('nms_pre', -1)
         return [candidate_anchors(level.detach(), head.num_classes, *limits) for level in logits]
     return [

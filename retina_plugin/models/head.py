@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from retina_plugin.errors import UserError
 from retina_plugin.models import level_losses, prior, subnets
 from retina_plugin.models.assigner import reads_predictions
-from retina_plugin.models.detection import detect, marked_anchors
+from retina_plugin.models.detection import detect, has_plain_sigmoid, marked_anchors, voted
 from retina_plugin.models.stepping_aside import (
     is_traced,
     overrides,
@@ -69,6 +69,8 @@ class PriorRetinaHead(StockSteps):
         sampled_backward: On a CPU, take the class subnet's gradient from about this many cells an
             image. It is faster, and adds noise.
         guided_loss: Scale the class loss to the size of the box loss, as Sampling-Free does.
+        voting: When predicting, move each box to the mean of the like ones around it, and lower
+            the scores of a box that has few.
 
     Raises:
         UserError: A setting is out of range, or can't go with the class loss or an override.
@@ -92,6 +94,7 @@ class PriorRetinaHead(StockSteps):
         ignore_background_above: float | None = None,
         sampled_backward: int | None = None,
         guided_loss: bool = False,
+        voting: bool = False,
         init_cfg: Any = None,
         **kwargs: Any,
     ) -> None:
@@ -103,7 +106,7 @@ class PriorRetinaHead(StockSteps):
         self.label_smoothing, self.soft_target, self.padding = label_smoothing, soft_target, padding
         self.sparse_box_tower, self.threshold_first = sparse_box_tower, threshold_first
         self.packed_levels, self.guided_loss = packed_levels, guided_loss
-        self.sampled_backward = sampled_backward
+        self.sampled_backward, self.voting = sampled_backward, voting
         self._anchor_cache = AnchorCache(self.prior_generator, anchor_cache_size)
         self.ignore_background_above = ignore_background_above
         miner = (self.train_cfg or {}).get('miner')
@@ -140,6 +143,8 @@ class PriorRetinaHead(StockSteps):
             raise UserError(f'label_smoothing must be in [0, 1), not {self.label_smoothing}.')
         if (self.soft_target or self.label_smoothing) and not self.use_sigmoid_cls:
             raise UserError('soft_target and label_smoothing need a loss with use_sigmoid=True.')
+        if self.voting and not has_plain_sigmoid(self):
+            raise UserError('voting needs a plain sigmoid for each class. Set voting=False.')
         if self.label_smoothing and isinstance(self.loss_cls, QualityFocalLoss):
             raise UserError('QualityFocalLoss fixes background at 0: remove label_smoothing.')
         if self.bbox_coder.encode_size != 4:
@@ -267,7 +272,7 @@ class PriorRetinaHead(StockSteps):
         """The detections from the neck's features."""
         self._settle_floor()
         sparse = self.sparse_box_tower and not takes_gpu_path(x[0].device) and not is_traced()
-        convs = subnets.box_convs(self) if sparse else None
+        convs = subnets.box_convs(self) if sparse and not self.voting else None
         steps = overrides(self, 'predict_by_feat', '_predict_by_feat_single')
         behind = overrides_behind(self, PriorRetinaHead, 'predict')
         watchers = chain(steps, behind, subnets.subnet_watchers(self))
@@ -291,6 +296,8 @@ class PriorRetinaHead(StockSteps):
     ) -> list[InstanceData]:
         """The detections from the subnets' outputs, decoded in float32."""
         self._settle_floor()
+        if self.voting:
+            cls_scores, bbox_preds = voted(self, cls_scores, bbox_preds)
         rest = batch_img_metas, cfg, rescale, with_nms
         behind = overrides_behind(self, PriorRetinaHead, 'predict_by_feat')
         watchers = chain(overrides(self, '_predict_by_feat_single'), behind)

@@ -16,8 +16,8 @@ from retina_plugin.inference.boxes import Boxes
 from retina_plugin.inference.decoding import Decoding
 from retina_plugin.inference.merging import overlaps
 from retina_plugin.inference.path import Rules, detect
+from retina_plugin.onnx.decode_graph import TOP_K
 from retina_plugin.onnx.graph import CANDIDATES, MIN_SCORE, describe_outputs
-from retina_plugin.ops.decode_graph import TOP_K
 from retina_plugin.predict.onnx_network import (
     OUTPUTS,
     OnnxNetwork,

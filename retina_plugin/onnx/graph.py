@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from retina_plugin.errors import UserError
 from retina_plugin.models import BatchedDetDataPreprocessor
 from retina_plugin.models.torchvision_anchors import TorchvisionAnchors
+from retina_plugin.onnx.decode_graph import NO_LABEL, TOP_K, TopCandidates, in_rounds
 from retina_plugin.onnx.tracing import trace
-from retina_plugin.ops.decode_graph import NO_LABEL, TOP_K, TopCandidates, in_rounds
 from retina_plugin.predict.onnx_network import CUT_SHORT, OUTPUTS, PAD_COLOR, Shape, require
 from retina_plugin.predict.settings import Settings
 from retina_plugin.predict.torch_network import stops_before_nms
@@ -89,6 +89,7 @@ class _Traced(nn.Module):
             coder.stds,
             head.cls_out_channels,
             per_level,
+            getattr(head, 'voting', False),
         )
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:

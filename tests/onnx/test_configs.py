@@ -41,3 +41,15 @@ def test_torchvisions_anchors_follow_the_inputs_size(tmp_path):
         'test_dataloader.dataset.pipeline.1.scale': (224, 160),
     }
     assert_exports(tmp_path, stock_config(changes))
+
+
+def test_anchors_of_several_shapes_vote(tmp_path):
+    cfg = load_config('retinanet_r18_fpn_focal_photo')
+    cfg.merge_from_dict(
+        {
+            'model.bbox_head': dict(num_classes=3, anchor_generator=dict(ratios=[0.5, 2.0])),
+            'test_dataloader.dataset.pipeline.1.scale': (224, 160),
+        }
+    )
+    assert cfg.model.bbox_head.voting
+    assert_exports(tmp_path, cfg)

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from retina_plugin.ops.voting import vote
+
 NO_LABEL = -1  # Marks a row that only fills the output up. Its score and box are 0.
 TOP_K = 3840  # The most that TensorRT lets one TopK give.
 _NEVER = -1e30  # A logit below any that a network gives.
@@ -35,6 +37,7 @@ class TopCandidates(nn.Module):
         base_anchors: For each level, the (A, 4) xyxy anchors of the cell at the origin.
         strides: For each level, the (x, y) distance between cells in pixels.
         means, stds: What undoes the normalisation of the four box deltas.
+        voting: As the head's.
     """
 
     def __init__(
@@ -45,12 +48,13 @@ class TopCandidates(nn.Module):
         stds: Sequence[float],
         num_classes: int,
         per_level: int,
+        voting: bool = False,
     ) -> None:
         super().__init__()
         self.base_anchors = [anchors.float() for anchors in base_anchors]
         self.strides = list(strides)
         self.means, self.stds = torch.tensor(means).float(), torch.tensor(stds).float()
-        self.num_classes, self.per_level = num_classes, per_level
+        self.num_classes, self.per_level, self.voting = num_classes, per_level, voting
 
     def forward(
         self,
@@ -65,6 +69,10 @@ class TopCandidates(nn.Module):
         by_level = zip(deltas, self.base_anchors, strides or self.strides)
         boxes = [self._boxes(*each) for each in by_level]
         flat = [level.permute(0, 2, 3, 1).flatten(1) for level in logits]
+        if self.voting:
+            rows = [level.reshape(level.shape[0], -1, self.num_classes) for level in flat]
+            rows, boxes = vote(rows, boxes, [level.shape[2:] for level in logits])
+            flat = [level.flatten(1) for level in rows]
         if self.per_level > TOP_K:
             return self._best(torch.cat(flat, dim=1), torch.cat(boxes, dim=1))
         levels = map(self._best, flat, boxes)

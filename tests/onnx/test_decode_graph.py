@@ -4,7 +4,7 @@ from mmdet.models import RetinaHead
 from mmdet.models.task_modules import AnchorGenerator, DeltaXYWHBBoxCoder
 from mmengine import ConfigDict
 
-from retina_plugin.ops.decode_graph import NO_LABEL, TopCandidates
+from retina_plugin.onnx.decode_graph import NO_LABEL, TopCandidates
 
 
 @pytest.mark.parametrize('seed', range(3))
