@@ -37,7 +37,7 @@ from retina_plugin.evaluation.metric import evaluation_of, retina_metrics
 from retina_plugin.files import fitted, write_json
 from retina_plugin.imaging.input import Input
 from retina_plugin.inference.cap import nms_of, without_capped
-from retina_plugin.modelfile.file import model_in, seen_in, trained_input
+from retina_plugin.modelfile.file import model_in, seen_in, thresholds_in, trained_input
 from retina_plugin.modelfile.weights import classes_in
 from retina_plugin.options import NAME, NUMBER, PATH, argument, flag, option, several, switch, whole
 from retina_plugin.outputs import Outputs
@@ -192,15 +192,14 @@ def _score(options: Test, model: str) -> Scored:
     base = None if options.config else scoring_config(model_in(checkpoint, model).config)
     cfg = options.build_config(base, classes_in(checkpoint), trained)
     data_checks.require_data(cfg, ('test',))
+    thresholds = thresholds_in(checkpoint, cfg.model)
     empty, said = options.unseen_empty(seen_in(checkpoint))
     with (
         running(cfg) as runner,
         _outputs(cfg, options) if runner.rank == 0 else nullcontext() as to,
     ):
         for metric in retina_metrics(runner.test_evaluator):
-            metric.stored_thresholds = without_capped(
-                checkpoint.get('thresholds') or {}, seen_in(checkpoint)
-            )
+            metric.stored_thresholds = without_capped(thresholds, seen_in(checkpoint))
             metric.nms = nms_of(runner.model)
         if options.out is not None:
             # 'gpu' gathers through the process group, so nodes need no shared folder.

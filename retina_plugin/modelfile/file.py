@@ -1,6 +1,7 @@
 """`model.pth`: weights, class names and config in one file that runs no code when opened."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,13 @@ from retina_plugin.compat.registry_imports import no_registry_imports
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.input import input_of, settle_for_testing
-from retina_plugin.config.lookup import class_counts, datasets_of, set_class_count, type_name
+from retina_plugin.config.lookup import (
+    class_counts,
+    datasets_of,
+    dicts_in,
+    set_class_count,
+    type_name,
+)
 from retina_plugin.config.names import with_registered_names
 from retina_plugin.config.resizing import apply_image_size, pipeline_for_testing
 from retina_plugin.config.zoo import student_of
@@ -150,10 +157,30 @@ def model_in(content: Mapping[str, Any], source: str, cfg: Config | None = None)
             f'{source} was not written by `retina train`, so it has no config that is safe to '
             'read. Convert it with `retina import`, or give its config with --config.'
         )
-    thresholds, metrics = (dict(content.get(key) or {}) for key in ('thresholds', 'metrics'))
+    thresholds, metrics = (
+        thresholds_in(content, config['model']),
+        dict(content.get('metrics') or {}),
+    )
     return ModelFile(
         weights_in(content, source), classes, config, thresholds, metrics, seen=seen_in(content)
     )
+
+
+def thresholds_in(checkpoint: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, float]:
+    """A file's thresholds, with a warning if this config of its model gives other scores."""
+
+    def votes(model: Any) -> bool:
+        return any(part.get('voting') for part in dicts_in(model))
+
+    thresholds = dict(checkpoint.get('thresholds') or {})
+    if thresholds and votes(model) != (voted := votes(checkpoint.get('config'))):
+        warnings.warn(
+            f"This model's thresholds were chosen with voting={voted}, so they do not suit the "
+            'scores of this config. Leave it out, or train with it for one more epoch, with '
+            '--load-from, to choose them again.',
+            stacklevel=1,
+        )
+    return thresholds
 
 
 def trained_input(checkpoint: Mapping[str, Any]) -> Input:

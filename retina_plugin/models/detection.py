@@ -24,23 +24,26 @@ def voted(
     head: Head, logits: Sequence[Tensor], deltas: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The float32 outputs that decode to the boxes and scores that the anchors vote for."""
-    grid, images = head.anchor_cache.grid(logits), len(logits[0])
+    grid, images, coder = head.anchor_cache.grid(logits), len(logits[0]), head.bbox_coder
     anchors = [level.repeat(images, 1) for level in grid.anchors.boxes.split(grid.counts)]
+    offsets = [widen(as_rows(level.detach(), 4)) for level in deltas]
+    before = [get_box_tensor(level) for level in map(coder.decode, anchors, offsets)]
+    rows = [widen(as_rows(level.detach(), head.num_classes)) for level in logits]
 
-    def rows(level: Tensor, width: int) -> Tensor:
-        return widen(as_rows(level.detach(), width))
+    def by_image(levels: list[Tensor]) -> list[Tensor]:
+        return [level.unflatten(0, (images, -1)) for level in levels]
+
+    scored, after = vote(by_image(rows), by_image(before), grid.sizes)
+    # Only the change is encoded, as a coder's `encode` need not quite undo its `decode`.
+    moved = [
+        own + coder.encode(priors, new.flatten(0, 1)) - coder.encode(priors, old)
+        for own, priors, old, new in zip(offsets, anchors, before, after)
+    ]
 
     def maps(level: Tensor, size: Sequence[int]) -> Tensor:
         return level.reshape(images, *size, -1).permute(0, 3, 1, 2)
 
-    decoded = map(head.bbox_coder.decode, anchors, (rows(level, 4) for level in deltas))
-    scored, boxes = vote(
-        [rows(level, head.num_classes).unflatten(0, (images, -1)) for level in logits],
-        [get_box_tensor(level).unflatten(0, (images, -1)) for level in decoded],
-        grid.sizes,
-    )
-    encoded = map(head.bbox_coder.encode, anchors, (level.flatten(0, 1) for level in boxes))
-    return [*map(maps, scored, grid.sizes)], [*map(maps, encoded, grid.sizes)]
+    return [*map(maps, scored, grid.sizes)], [*map(maps, moved, grid.sizes)]
 
 
 def marked_anchors(head: Head, logits: Sequence[Tensor], cfg: ConfigDict) -> list[Tensor]:

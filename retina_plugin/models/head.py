@@ -69,8 +69,8 @@ class PriorRetinaHead(StockSteps):
         sampled_backward: On a CPU, take the class subnet's gradient from about this many cells an
             image. It is faster, and adds noise.
         guided_loss: Scale the class loss to the size of the box loss, as Sampling-Free does.
-        voting: When predicting, move each box to the mean of the like ones around it, and lower
-            the scores of a box that has few.
+        voting: When predicting, move each box to the mean of the like ones around it, and scale
+            its scores by how many there are.
 
     Raises:
         UserError: A setting is out of range, or can't go with the class loss or an override.

@@ -78,11 +78,12 @@ def _voters(sizes: Sequence[Sequence[int]], device: torch.device) -> Tensor:
 
 def _iou(first: Tensor, second: Tensor) -> Tensor:
     """Of boxes whose x1, y1, x2 and y2 lie along the first axis."""
+    unit = (first[2:4] - first[:2]).clamp(min=1e-3)
 
-    def area(sides: Tensor) -> Tensor:
+    def area(low: Tensor, high: Tensor) -> Tensor:
+        """As a share of the first box's. In pixels it would overflow a runtime's float16."""
+        sides = (high - low).clamp(min=0) / unit
         return sides[0] * sides[1]
 
-    low, high = torch.maximum(first[:2], second[:2]), torch.minimum(first[2:4], second[2:4])
-    shared = area((high - low).clamp(min=0))
-    both = area(first[2:4] - first[:2]) + area(second[2:4] - second[:2])
-    return shared / (both - shared).clamp(min=1e-6)
+    shared = area(torch.maximum(first[:2], second[:2]), torch.minimum(first[2:4], second[2:4]))
+    return shared / (1 + area(second[:2], second[2:4]) - shared)

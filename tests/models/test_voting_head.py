@@ -1,11 +1,15 @@
 """The head's `voting`."""
 
+import warnings
+
 import pytest
 import torch
+from helpers.deploy import save_lively_model, stock_config
 from helpers.heads import STOCK, assert_same, features, make_head, outcome, samples
 from mmdet.models.dense_heads import RetinaHead
 
 from retina_plugin.errors import UserError
+from retina_plugin.modelfile.file import load_model
 from retina_plugin.models import PriorRetinaHead
 from retina_plugin.ops.voting import vote
 
@@ -13,11 +17,12 @@ EVERY_BOX = dict(nms_pre=-1, min_bbox_size=-1, score_thr=0, nms=None, max_per_im
 SIZE = (64, 96)
 
 
-@pytest.mark.parametrize('coder', ['DeltaXYWHBBoxCoder', 'TBLRBBoxCoder'])
+@pytest.mark.parametrize(
+    'coder', ['DeltaXYWHBBoxCoder', 'TBLRBBoxCoder', 'LegacyDeltaXYWHBBoxCoder']
+)
 @pytest.mark.parametrize('threshold_first', [True, False])
 def test_it_predicts_the_vote_on_stocks_boxes(coder, threshold_first):
-    coder = dict(type=coder, clip_border=False)
-    settings = dict(test_cfg=EVERY_BOX, bbox_coder=coder)
+    settings = dict(test_cfg=EVERY_BOX, bbox_coder=dict(type=coder))
     stock = make_head(STOCK, **settings)
     ours = make_head(voting=True, threshold_first=threshold_first, **settings)
     for head in (stock, ours):
@@ -36,6 +41,7 @@ def test_it_predicts_the_vote_on_stocks_boxes(coder, threshold_first):
             for priors, level in zip(anchors, deltas)
         ]
         rows, boxes = (torch.cat(each, dim=1)[0] for each in vote(rows, boxes, sizes))
+        boxes = boxes.clamp(min=0).minimum(torch.tensor(SIZE[::-1] * 2) - ('Legacy' in coder) * 1.0)
         for label in range(3):
             own = result[result.labels == label]
             scores, best = rows[:, label].sigmoid().topk(5)
@@ -63,3 +69,17 @@ def test_training_is_as_it_was():
 def test_a_softmax_is_refused():
     with pytest.raises(UserError, match='voting=False'):
         make_head(voting=True, loss_cls=dict(type='CrossEntropyLoss'))
+
+
+@pytest.mark.parametrize('voted', [False, True])
+def test_a_config_that_changes_the_scores_under_stored_thresholds_is_warned_of(tmp_path, voted):
+    own, other = (
+        stock_config({'model.bbox_head': dict(type='PriorRetinaHead', voting=value)})
+        for value in (voted, not voted)
+    )
+    path = save_lively_model(tmp_path / 'model.pth', own, thresholds={'cat': 0.5})
+    with warnings.catch_warnings():
+        warnings.filterwarnings('error', message='.*voting')
+        assert load_model(path).thresholds == load_model(path, own).thresholds == {'cat': 0.5}
+    with pytest.warns(UserWarning, match=f'chosen with voting={voted}'):
+        load_model(path, other)

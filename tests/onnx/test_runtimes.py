@@ -43,7 +43,9 @@ def test_the_manuals_example_needs_only_onnx_runtime(tmp_path, model, name, size
 @pytest.mark.parametrize(
     ('name', 'count', 'size'), [('model.onnx', 2, (50, 96)), ('fixed.onnx', 1, (96, 64))]
 )
-def test_openvino_gives_pytorchs_detections(model, monkeypatch, name, count, size):
+@pytest.mark.parametrize('kind', ['model', 'voting_model'])
+def test_openvino_gives_pytorchs_detections(request, kind, monkeypatch, name, count, size):
+    model = request.getfixturevalue(kind)
     # OpenVINO's converter reports each import to Intel. Its runtime works without the converter.
     monkeypatch.setitem(sys.modules, 'openvino.tools.ovc', None)
     openvino = pytest.importorskip('openvino')

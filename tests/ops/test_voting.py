@@ -49,6 +49,15 @@ def test_extreme_logits_and_boxes_with_no_area_give_finite_results():
     assert torch.equal(moved, boxes)
 
 
+def test_large_boxes_vote_in_float16():
+    logits, boxes = torch.zeros(1, 2, 1), torch.tensor([[[0.0, 0, 640, 640], [0, 0, 640, 600]]])
+    wanted, found = (
+        vote([logits], [boxes], [(1, 2)]),
+        vote([logits.half()], [boxes.half()], [(1, 2)]),
+    )
+    torch.testing.assert_close(found, wanted, rtol=2e-3, atol=5e-3, check_dtype=False)
+
+
 @pytest.mark.parametrize('sizes', [[(5, 7), (3, 4), (2, 2), (1, 1)], [(1, 6), (1, 3)], [(3, 3)]])
 @pytest.mark.parametrize('shapes', [1, 2])
 def test_every_anchor_follows_the_rule(sizes, shapes):

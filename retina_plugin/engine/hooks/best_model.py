@@ -83,7 +83,7 @@ class BestModelHook(Hook):
         shared = [self._take_up(runner) if runner.iter else None]
         broadcast_object_list(shared)  # Other nodes need not see rank 0's disk.
         if shared[0] is not None:
-            runner.logger.info('Scoring model.pth again, as it was scored on other data.')
+            runner.logger.info('Scoring model.pth again, as the data or the scoring has changed.')
             self._rescore(runner, shared[0], flat_metrics(score_weights(runner, shared[0])))
 
     @master_only
