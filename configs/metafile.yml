@@ -34,7 +34,7 @@ Models:
     Results:
       - Task: Object Detection
         Dataset: Aquarium
-        Metrics: {box AP: 43.8, box AP50: 79.1}
+        Metrics: {box AP: 45.0, box AP50: 80.1}
 
   - Name: retinanet_dinov2_fpn_focal_lite
     In Collection: retina-plugin
