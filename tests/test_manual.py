@@ -16,6 +16,7 @@ from retina_plugin.commands.tool import shipped_tools
 from retina_plugin.config import build
 from retina_plugin.config.catalog import load_config
 from retina_plugin.data.demo import DEMOS, draw_demo
+from retina_plugin.modelfile.file import load_model
 from retina_plugin.options import flag
 
 ROOT = Path(__file__).parents[1]
@@ -116,6 +117,19 @@ def test_training_ends_with_a_command_for_the_other_recipe(desk, monkeypatch):
     small = dict(image_size=128, cfg_options=settings)
     assert suggested(faster.config, **small).config == 'narrow'
     assert not suggested(faster.config, teacher=faster.teacher, **small)
+
+
+def test_the_command_for_higher_ap_trains_the_defaults_model_on(desk, monkeypatch):
+    monkeypatch.setattr('retina_plugin.commands.train.DEFAULT_CONFIG', 'narrow')
+    first = rp.train(data='my_data', epochs=1, image_size=128)
+    words = shlex.split(
+        str(first).partition('For higher AP, more slowly: retina ')[2].split('\n')[0]
+    )
+    (desk / 'plus.py').write_text(f"_base_ = 'retina_plugin::{words[1]}.py'\n{NARROW}")
+    assert record_for('retina', *words).load_from == str(first.model)
+    assert main(['train', 'plus.py', *words[2:], '--epochs', '1', '--work-dir', 'plus']) == 0
+    assert len(load_model('plus/model.pth').build().views) == 2
+    assert main(['predict', 'plus/model.pth', 'new_photos', '--out', 'found']) == 0
 
 
 def test_the_python_example_does_too(desk):

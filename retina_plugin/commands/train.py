@@ -18,7 +18,13 @@ from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config import flags, sizing
 from retina_plugin.config.augment import apply_augment
 from retina_plugin.config.build import finish_config, start_config
-from retina_plugin.config.catalog import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG
+from retina_plugin.config.catalog import (
+    DEFAULT_CONFIG,
+    FAST_CONFIG,
+    LITE_CONFIG,
+    PLUS_CONFIG,
+    load_config,
+)
 from retina_plugin.config.input import input_of, settle_for_training
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
 from retina_plugin.config.options import Options
@@ -244,8 +250,9 @@ def _fit(options: Train, cfg: Config, choices: list[str]) -> Trained:
     if best is None:
         return Trained(folder / 'model.pth', {}, folder)
     start = runner.message_hub.get_info(START) or dict(scores={}, classes=[])
+    alike = 'images and views' if type_name(cfg.model) == 'MultiViewRetinaNet' else 'images'
     summary = '\n'.join(
-        [*_scores(best), *_beside(best, **start), '', *_places(folder, runner, options)]
+        [*_scores(best), *_beside(best, alike, **start), '', *_places(folder, runner, options)]
     )
     runner.logger.info(f'\n{summary}')
     if 0 <= (ap50 := metric_named(best, 'bbox_mAP_50', -1)) < _NEXT_TO_NOTHING:
@@ -270,16 +277,18 @@ def _by_class(metrics: dict[str, float]) -> dict[str, float]:
     return {name: ap for key, ap in metrics.items() if (name := key.partition('bbox_AP/')[2])}
 
 
-def _beside(best: dict[str, float], scores: dict[str, float], classes: list[str]) -> list[str]:
+def _beside(
+    best: dict[str, float], alike: str, scores: dict[str, float], classes: list[str]
+) -> list[str]:
     """The starting model's scores. It is not marked down for classes that it never had."""
     ours, theirs = _by_class(best), _by_class(scores)
     if scores and ours.keys() <= set(classes):
-        return [f'Starting model, on the same images: {headline(scores)}']
+        return [f'Starting model, on the same {alike}: {headline(scores)}']
     if not (shared := [name for name in classes if name in ours and name in theirs]):
         return []
     before, after = (mean(each[name] for name in shared) for each in (theirs, ours))
     return [
-        f'Starting model, on the same images: AP {before:.3f} on the {len(shared)} of these '
+        f'Starting model, on the same {alike}: AP {before:.3f} on the {len(shared)} of these '
         f'classes that it has, where this one has {after:.3f}'
     ]
 
@@ -294,22 +303,30 @@ def _places(folder: Path, runner: Runner, options: Train) -> list[str]:
         f'Log:   {folder / runner.timestamp / runner.timestamp}.log',
         f'Next:  retina test {shlex.join(test)}',
         f'       retina predict {shlex.quote(model)} NEW_IMAGES --out found',
-        *_other_recipe(runner.cfg, options, model),
+        *_other_recipes(runner.cfg, options, model),
     ]
 
 
-def _other_recipe(cfg: Config, options: Train, model: str) -> list[str]:
-    """After a recipe for photographs, the command for a faster or a more accurate one."""
+def _other_recipes(cfg: Config, options: Train, model: str) -> list[str]:
+    """After a recipe for photographs, the commands for a faster and a more accurate one."""
     recipe, data = Path(cfg.filename or '').stem, options.data_flags()
-    for name in ('image_size', 'tile', 'bands', 'augment') if data else ():
+    if not data:
+        return []
+    for name in ('image_size', 'tile', 'bands', 'augment'):
         if value := getattr(options, name):
             data += [flag(name), ','.join(map(str, value)) if name == 'bands' else str(value)]
-    if data and recipe == DEFAULT_CONFIG:
-        words = [FAST_CONFIG, *data, '--teacher', model]
-        return [f'For faster predictions: retina train {shlex.join(words)}']
-    if data and recipe in (FAST_CONFIG, LITE_CONFIG) and not options.teacher:
-        return [f'For higher AP, more slowly: retina train {shlex.join([DEFAULT_CONFIG, *data])}']
-    return []
+    data += [flag('missing_labels')] * options.missing_labels
+    data += [word for folder in options.empty or () for word in (flag('empty'), folder)]
+    faster, better = [], []
+    if recipe in (DEFAULT_CONFIG, PLUS_CONFIG):
+        faster = [FAST_CONFIG, *data, '--teacher', model]
+        plus = load_config(PLUS_CONFIG).model
+        if cfg.model.type != plus.type and cfg.model.backbone.get('name') == plus.backbone.name:
+            better = [PLUS_CONFIG, *data, '--load-from', model]
+    elif recipe in (FAST_CONFIG, LITE_CONFIG) and not options.teacher:
+        better = [DEFAULT_CONFIG, *data]
+    others = {'For faster predictions': faster, 'For higher AP, more slowly': better}
+    return [f'{why}: retina train {shlex.join(words)}' for why, words in others.items() if words]
 
 
 def _likely_causes(cfg: Config, runner: Runner) -> list[str]:

@@ -10,6 +10,7 @@ from retina_plugin.config.names import use_names
 from retina_plugin.errors import UserError, nearest
 
 DEFAULT_CONFIG = 'retinanet_dinov2_fpn_focal'
+PLUS_CONFIG = 'retinanet_dinov2_fpn_focal_plus'
 LITE_CONFIG = 'retinanet_dinov2_fpn_focal_lite'
 FAST_CONFIG = 'retinanet_r18_fpn_focal_photo'
 

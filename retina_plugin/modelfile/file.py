@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from mmdet.registry import MODELS
 from mmengine import Config, ConfigDict, DefaultScope
@@ -169,13 +170,20 @@ def model_in(content: Mapping[str, Any], source: str, cfg: Config | None = None)
 def thresholds_in(checkpoint: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, float]:
     """A file's thresholds, with a warning if this config of its model gives other scores."""
 
-    def votes(model: Any) -> bool:
-        return any(part.get('voting') for part in dicts_in(model))
+    def scoring(model: Any) -> str:
+        parts = list(dicts_in(model))
+        views = (
+            {key: np.ravel(part[key]).tolist() for key in part if key.endswith('zooms')}
+            for part in parts
+            if type_name(part) == 'MultiViewRetinaNet'
+        )
+        voting = any(part.get('voting') for part in parts)
+        return f'voting={voting}' + ''.join(f' and several views {each}' for each in views)
 
     thresholds = dict(checkpoint.get('thresholds') or {})
-    if thresholds and votes(model) != (voted := votes(checkpoint.get('config'))):
+    if thresholds and scoring(model) != (chosen := scoring(checkpoint.get('config'))):
         warnings.warn(
-            f"This model's thresholds were chosen with voting={voted}, so they do not suit the "
+            f"This model's thresholds were chosen with {chosen}, so they do not suit the "
             'scores of this config. Leave it out, or train with it for one more epoch, with '
             '--load-from, to choose them again.',
             stacklevel=1,

@@ -7,6 +7,7 @@ from retina_plugin.models.detector import ChannelsLastRetinaNet, FastRetinaNet
 from retina_plugin.models.ghm import BatchedGHMC, BatchedGHMR
 from retina_plugin.models.head import PriorRetinaHead
 from retina_plugin.models.loss import CutoffFocalLoss
+from retina_plugin.models.multi_view import MultiViewRetinaNet
 from retina_plugin.models.preprocessor import BatchedDetDataPreprocessor
 from retina_plugin.models.targets.ohem import OHEMAnchorMiner
 from retina_plugin.models.timm_backbone import TimmBackbone
@@ -22,6 +23,7 @@ __all__ = [
     'FastRetinaNet',
     'FoldedResNet',
     'IgnoreStateAssigner',
+    'MultiViewRetinaNet',
     'OHEMAnchorMiner',
     'PriorRetinaHead',
     'TimmBackbone',

@@ -13,7 +13,7 @@ from mmdet.models.task_modules import AnchorGenerator, DeltaXYWHBBoxCoder
 from torch import Tensor, nn
 
 from retina_plugin.errors import UserError
-from retina_plugin.models import BatchedDetDataPreprocessor
+from retina_plugin.models import BatchedDetDataPreprocessor, MultiViewRetinaNet
 from retina_plugin.models.torchvision_anchors import TorchvisionAnchors
 from retina_plugin.onnx.decode_graph import NO_LABEL, TOP_K, TopCandidates, in_rounds
 from retina_plugin.onnx.tracing import trace
@@ -203,6 +203,11 @@ def _refuse_unsupported(model: Any, settings: Settings) -> None:
     head, decoding = getattr(model, 'bbox_head', model), settings.decoding
     if not isinstance(head, RetinaHead | RetinaSepBNHead):
         raise UserError(f'export serves RetinaNet heads, not {type(head).__name__}. Use MMDeploy.')
+    if isinstance(model, MultiViewRetinaNet):
+        raise UserError(
+            'This model joins several views of an image, which an ONNX file does not. Give it to '
+            "another recipe as train's --teacher, and export the model that it teaches."
+        )
     if not stops_before_nms(model) or decoding.iou is None:
         raise UserError("export follows only a head that ends with MMDetection's own NMS step.")
     for part in model.modules():

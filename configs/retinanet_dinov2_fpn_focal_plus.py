@@ -1,0 +1,6 @@
+# The most accurate recipe: a second round for the default's model, given as --load-from, which
+# then predicts from three views of each image.
+_base_ = './retinanet_dinov2_fpn_focal.py'
+
+model = dict(type='MultiViewRetinaNet', mirrored_zooms=(0.8, 1.25))
+auto_epochs = dict(images=375, validations=1)  # 18 epochs for 450 images.
