@@ -1,4 +1,4 @@
-# The default, and the most accurate from few labels: the photo recipe on DINOv2-S.
+# The default: the photo recipe on DINOv2-S, which learns the most from few labels.
 _base_ = './retinanet_r18_fpn_focal_photo.py'
 
 model = dict(
