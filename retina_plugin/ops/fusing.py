@@ -6,9 +6,8 @@ NMS alone would keep the box of the surest view, and so gain nothing from the ot
 from collections.abc import Sequence
 
 import torch
-from mmdet.structures.bbox import bbox_overlaps
 from torch import Tensor
-from torchvision.ops import batched_nms
+from torchvision.ops import batched_nms, box_iou
 
 _BLOCK = 1024  # Boxes that look for their object at a time, so that a crowd takes little memory.
 
@@ -28,7 +27,7 @@ def fuse(views: Sequence[Found], iou: float) -> Found:
     picks = batched_nms(boxes, scores, labels, iou)
 
     def picks_of(rows: Tensor) -> Tensor:
-        overlaps = bbox_overlaps(boxes[rows], boxes[picks])
+        overlaps = box_iou(boxes[rows], boxes[picks])
         overlaps = torch.where(labels[rows, None] == labels[picks], overlaps, -1)
         # Where none is near, NMS rounded the other way, and the nearest is the one.
         ranks = torch.where(overlaps > iou, 2, overlaps)
