@@ -15,8 +15,8 @@ from torch import Tensor
 
 from retina_plugin.errors import UserError
 from retina_plugin.models.detector import ChannelsLastRetinaNet
+from retina_plugin.models.fusing import Found, fuse
 from retina_plugin.models.stepping_aside import remembered
-from retina_plugin.ops.fusing import Found, fuse
 
 _LEAST_ZOOM, _MOST_ZOOM = 0.25, 4
 _COARSEST_STRIDE = 32  # The backbone's. A pipeline's own padding does not survive a zoom.

@@ -1,1 +1,1 @@
-"""Tensors in, tensors out: this package imports only torch, torchvision and triton."""
+"""Tensors in, tensors out: this package imports only torch and triton."""
