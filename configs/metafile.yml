@@ -1,5 +1,5 @@
-# Each figure was either measured by the entry's Commands, or has a Source that published it. All but
-# the DINOv2 recipes' were measured with release 0.2 or before. No entry has weights to download.
+# Each figure was either measured by the entry's Commands, or has a Source that published it. Those on
+# BCCD were measured with release 0.2 or before. No entry has weights to download.
 Collections:
   - Name: retina-plugin
     Metadata:
@@ -15,13 +15,13 @@ Models:
     Config: configs/retinanet_r18_fpn_focal_photo.py
     Metadata:
       Training Data: Aquarium
-      Epochs: 20
+      Epochs: 40
       Commands:
         - retina train retinanet_r18_fpn_focal_photo --data aquarium --seed 0 --work-dir run
     Results:
       - Task: Object Detection
         Dataset: Aquarium
-        Metrics: {box AP: 35.6, box AP50: 71.2}
+        Metrics: {box AP: 38.4, box AP50: 74.7}
 
   - Name: retinanet_dinov2_fpn_focal
     In Collection: retina-plugin

@@ -50,7 +50,8 @@ tta_pipeline = None  # --tta flips only: stock's scales are for 800 px models.
 
 auto_window = True  # Large objects get smaller images or a larger window, so that they fit in it.
 train_cfg = dict(max_epochs=20)
-auto_epochs = dict(epochs=20, images=450)  # Fewer images get more epochs, and more get fewer.
+# Fewer images get more epochs, and more get fewer: 450 images get 40.
+auto_epochs = dict(epochs=20, images=1430)
 optim_wrapper = dict(
     type='GuardedAmpOptimWrapper',
     dtype='auto',  # 16 bits where that is faster.
