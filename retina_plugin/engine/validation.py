@@ -12,6 +12,7 @@ from torch import Tensor
 
 from retina_plugin.annotations.seen import Seen
 from retina_plugin.engine.hooks.empty import EmptyImagesHook
+from retina_plugin.engine.hooks.progress import ProgressHook
 from retina_plugin.engine.hooks.teacher import TeacherHook
 from retina_plugin.engine.hooks.val_loss import ValLossHook
 from retina_plugin.engine.parts import bare_model, hooks_of
@@ -103,7 +104,8 @@ def score_weights(runner: Runner, weights: Mapping[str, Tensor]) -> dict[str, An
     """Validate other weights, unseen by the hooks that follow the run. All ranks must call it."""
     model, hooks = bare_model(runner), runner.hooks[:]
     own = {name: value.clone() for name, value in model.state_dict().items()}
-    runner.hooks[:] = [*hooks_of(runner, ValLossHook), *hooks_of(runner, EmptyImagesHook)]
+    kinds = ValLossHook, EmptyImagesHook, ProgressHook
+    runner.hooks[:] = [hook for kind in kinds for hook in hooks_of(runner, kind)]
     try:
         model.load_state_dict(weights)
         return runner.val_loop.run()

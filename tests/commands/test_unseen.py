@@ -11,6 +11,7 @@ from helpers.engine import Mishap, average_precisions, read
 from helpers.scenes import HELD_BY_NAME, export, numbers_of, scene
 
 import retina_plugin as rp
+from retina_plugin.progress import progress
 
 ONE = dict(epochs=1, cfg_options={'train_cfg.val_interval': 1})
 
@@ -60,6 +61,21 @@ def test_the_record_is_small_and_has_no_names(first):
     content = read(first[0].model)
     assert content['format_version'] == 3 and len(content['seen']) < 10 * 72
     assert b'a_0.png' not in first[0].model.read_bytes()
+
+
+def test_a_bar_shows_while_the_starting_model_is_scored(project, first, tmp_path, monkeypatch):
+    run, data, _ = first
+    bars = []
+
+    def noted(what, **style):
+        assert all(bar.disable for bar in bars)  # Each is closed before the next is drawn.
+        bars.append(progress(what, **style))
+        return bars[-1]
+
+    monkeypatch.setattr('retina_plugin.engine.hooks.progress.progress', noted)
+    rp.train(project.config, load_from=run.model, data=data, work_dir=tmp_path, **ONE)
+    assert [bar.desc for bar in bars[:2]] == ['Validating', 'Training']
+    assert bars[0].n == bars[0].total
 
 
 def test_rounds_of_corrections_share_their_validation_images(project, first, tmp_path):

@@ -31,6 +31,9 @@ class ProgressHook(Hook):
     def after_run(self, runner: Runner) -> None:
         self.release()
 
+    def after_val(self, runner: Runner) -> None:
+        self.release()  # A starting model is scored before the run, with no message to do this.
+
     def release(self, record: logging.LogRecord | None = None) -> bool:
         """Take the bar off the screen. The next step draws it again."""
         if self._bar is not None:
