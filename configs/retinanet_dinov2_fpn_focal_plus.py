@@ -3,4 +3,4 @@
 _base_ = './retinanet_dinov2_fpn_focal.py'
 
 model = dict(type='MultiViewRetinaNet', mirrored_zooms=(0.8, 1.25))
-auto_epochs = dict(images=375, validations=1)  # 18 epochs for 450 images.
+auto_epochs = dict(validations=1)  # Each takes three times as long as the default's.
