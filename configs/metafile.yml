@@ -36,6 +36,21 @@ Models:
         Dataset: Aquarium
         Metrics: {box AP: 45.0, box AP50: 80.1}
 
+  - Name: retinanet_dinov2_fpn_focal_plus
+    In Collection: retina-plugin
+    Config: configs/retinanet_dinov2_fpn_focal_plus.py
+    Metadata:
+      Training Data: Aquarium
+      Epochs: 28
+      Commands:
+        - retina train retinanet_dinov2_fpn_focal --data aquarium --seed 3 --work-dir default
+        - retina train retinanet_dinov2_fpn_focal_plus --data aquarium --seed 1 --work-dir run
+          --load-from default/model.pth
+    Results:
+      - Task: Object Detection
+        Dataset: Aquarium
+        Metrics: {box AP: 48.1, box AP50: 83.8}
+
   - Name: retinanet_dinov2_fpn_focal_lite
     In Collection: retina-plugin
     Config: configs/retinanet_dinov2_fpn_focal_lite.py
