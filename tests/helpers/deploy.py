@@ -43,7 +43,8 @@ def lively_weights(model_cfg, bias=-4.0):
     with torch.no_grad():
         for layer in model.modules():
             if isinstance(layer, torch.nn.Conv2d):
-                torch.nn.init.kaiming_normal_(layer.weight)
+                # Drawn in place, they would depend on the layout, and so on the processor.
+                layer.weight.copy_(torch.nn.init.kaiming_normal_(torch.empty(layer.weight.shape)))
                 if layer.bias is not None:
                     layer.bias.zero_()
         logits, deltas = head(model.extract_feat(images))

@@ -76,15 +76,15 @@ def test_with_no_other_view_it_is_stock(tmp_path):
 
 
 @pytest.mark.parametrize(
-    'option', [dict(nms_iou=0.95), dict(class_agnostic=True), dict(max_detections=3)], ids=str
+    'option', [dict(nms_iou=0.3), dict(class_agnostic=True), dict(max_detections=3)], ids=str
 )
 def test_the_users_nms_and_cap_change_no_joined_score(tmp_path, option):
     model = save_lively_model(tmp_path / 'model.pth', config())
-    usual, changed = (
-        rp.Detector(model, threshold=0.1, **each)(picture(0)) for each in ({}, option)
+    joined, kept = (
+        rp.Detector(model, threshold=0.1, **each)(picture(0)) for each in (dict(nms_iou=1), option)
     )
-    assert len(changed) >= 3 and changed.scores[0] == usual.scores[0]
-    assert set(changed.scores) <= set(usual.scores) or set(usual.scores) <= set(changed.scores)
+    assert len(kept) >= 3 and kept.scores[0] == joined.scores[0]
+    assert set(kept.scores) < set(joined.scores)
 
 
 def test_other_views_than_the_thresholds_were_chosen_with_are_warned_of(tmp_path, recwarn):
