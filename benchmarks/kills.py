@@ -21,7 +21,7 @@ import psutil  # noqa: E402
 import torch  # noqa: E402
 import torch._dynamo  # noqa: E402  (each run's optimiser would import it afresh)
 
-from retina_plugin.cli.main import main as retina  # noqa: E402
+from retina_plugin.commands.cli import main as retina  # noqa: E402
 
 HERE = Path(__file__).resolve().parent
 

@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from retina_plugin import export
-from retina_plugin.onnx.trial import milliseconds
-from retina_plugin.predict import Detector
-from retina_plugin.predict.inputs import find_inputs
+from retina_plugin import Detector, export
+from retina_plugin.toolkit.export.trial import milliseconds
+from retina_plugin.toolkit.predict.inputs import find_inputs
 
 
 def main():

@@ -10,7 +10,7 @@ import psutil
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 
-from retina_plugin.cli.main import main as retina
+from retina_plugin.commands.cli import main as retina
 
 mebibytes: list[float] = []
 shapes: set[tuple[int, ...]] = set()

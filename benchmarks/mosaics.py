@@ -11,9 +11,9 @@ from pathlib import Path
 from PIL import Image
 from tiles import mosaic
 
-from retina_plugin.annotations.loading import load_data
+from retina_plugin.data.labels.loading import load_data
+from retina_plugin.data.samples.dataset import RetinaDataset
 from retina_plugin.files import write_json
-from retina_plugin.samples.dataset import RetinaDataset
 
 IMAGES = 9  # In a mosaic.
 

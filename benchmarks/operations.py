@@ -11,10 +11,10 @@ import speed_cases as cases
 import torch
 from mmengine.registry import init_default_scope
 
+from retina_plugin.benchmarking.operations import forward_and_backward, operations_of, rest_of_step
+from retina_plugin.benchmarking.steps import torchvision_detector
+from retina_plugin.benchmarking.synthetic import synthetic_batch
 from retina_plugin.config.catalog import load_config
-from retina_plugin.experiments.operations import forward_and_backward, operations_of, rest_of_step
-from retina_plugin.experiments.steps import torchvision_detector
-from retina_plugin.experiments.synthetic import synthetic_batch
 
 from mmdet.registry import MODELS  # isort: skip
 

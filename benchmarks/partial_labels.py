@@ -19,8 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
-from retina_plugin.annotations.loading import load_data
-from retina_plugin.annotations.records import Kind, Split
+from retina_plugin.data.labels.loading import load_data
+from retina_plugin.data.labels.records import Kind, Split
 from retina_plugin.evaluation.records import to_xywh
 from retina_plugin.files import write_json
 

@@ -24,14 +24,13 @@ from mmengine import DefaultScope
 from mmengine.registry import MODELS
 from PIL import Image
 
-from retina_plugin import train
-from retina_plugin.cli.main import main as retina
+from retina_plugin import Detector, train
+from retina_plugin.commands.cli import main as retina
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.resizing import apply_image_size
 from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
-from retina_plugin.predict import Detector
-from retina_plugin.predict.torch_network import TorchNetwork
-from retina_plugin.predict.video import Frame, video_writer
+from retina_plugin.toolkit.predict.torch_network import TorchNetwork
+from retina_plugin.toolkit.video.files import Frame, video_writer
 
 MIB = 1 << 20
 TINY = {

@@ -21,11 +21,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from retina_plugin.evaluation import Evaluation
+from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.evaluation.records import ImageResult, Truth, areas_of, to_xywh
 from retina_plugin.evaluation.report import report
 from retina_plugin.evaluation.scoring import score
-from retina_plugin.reports.error_page import write_errors
+from retina_plugin.toolkit.reports.error_page import write_errors
 
 # Images, classes, labelled boxes an image, detections an image, and the image's side.
 CASES = {

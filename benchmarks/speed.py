@@ -15,8 +15,8 @@ import torch
 from mmengine.logging import MMLogger
 from mmengine.registry import init_default_scope
 
-from retina_plugin.experiments.costs import seconds
-from retina_plugin.experiments.memory import peak_bytes
+from retina_plugin.benchmarking.costs import seconds
+from retina_plugin.benchmarking.memory import peak_bytes
 
 
 def all_cases(args):

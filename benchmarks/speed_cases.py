@@ -8,12 +8,12 @@ import torchvision.models.detection.retinanet as tv
 from mmengine.structures import InstanceData
 from torchvision.models.detection.image_list import ImageList
 
+from retina_plugin.benchmarking import steps
+from retina_plugin.benchmarking.synthetic import head_inputs, level_sizes, synthetic_batch
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.catalog import load_config
-from retina_plugin.experiments import steps
-from retina_plugin.experiments.synthetic import head_inputs, level_sizes, synthetic_batch
-from retina_plugin.imaging.raster import open_raster
 from retina_plugin.modelfile.file import load_model
+from retina_plugin.runtime.images.raster import open_raster
 
 from mmdet.registry import MODELS, TASK_UTILS  # isort: skip
 

@@ -12,9 +12,9 @@ import numpy as np
 import rasterio
 from mmengine.registry import init_default_scope
 
-from retina_plugin.samples import windows
-from retina_plugin.samples.dataset import RetinaDataset
-from retina_plugin.samples.tiled import TiledDataset, TileSampler
+from retina_plugin.data.samples import windows
+from retina_plugin.data.samples.dataset import RetinaDataset
+from retina_plugin.data.samples.tiled import TiledDataset, TileSampler
 
 TILE, SPACING = 320, 110  # Pixels.
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
+from retina_plugin import Detections, Detector
+from retina_plugin.data.samples.dataset import RetinaDataset
 from retina_plugin.evaluation.records import result_of
 from retina_plugin.evaluation.scoring import score
-from retina_plugin.imaging.raster import open_raster
-from retina_plugin.inference.merging import merge
-from retina_plugin.inference.tiles import tile_windows
-from retina_plugin.predict import Detections, Detector
-from retina_plugin.samples.dataset import RetinaDataset
+from retina_plugin.runtime.images.raster import open_raster
+from retina_plugin.runtime.merging import merge
+from retina_plugin.runtime.tiles import tile_windows
 
 
 def mosaic(infos):

@@ -10,10 +10,11 @@ import time
 
 from mmengine.hooks import Hook
 
-from retina_plugin.cli.main import parse
-from retina_plugin.commands.train import Train
+from retina_plugin.benchmarking.costs import seconds
+from retina_plugin.commands.cli import parse
+from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.train import build_config
 from retina_plugin.engine.running import running
-from retina_plugin.experiments.costs import seconds
 
 BARE_STEPS = 30
 
@@ -37,7 +38,7 @@ class Stopwatch(Hook):
 
 def main():
     start, watch = time.perf_counter(), Stopwatch()
-    with running(parse(Train, sys.argv[1:]).build_config()) as runner:
+    with running(build_config(parse(Train, sys.argv[1:]))) as runner:
         runner.register_hook(watch)
         runner.train()
         whole = time.perf_counter() - start

@@ -13,9 +13,9 @@ import numpy as np
 import onnxruntime
 import torch
 
-from retina_plugin.onnx.trial import milliseconds
-from retina_plugin.predict import Detector
-from retina_plugin.predict.inputs import find_inputs
+from retina_plugin import Detector
+from retina_plugin.toolkit.export.trial import milliseconds
+from retina_plugin.toolkit.predict.inputs import find_inputs
 
 
 def main():

@@ -1,44 +1,15 @@
-"""RetinaNet and focal loss for MMDetection. Importing this package registers every part."""
+"""RetinaNet and focal loss for MMDetection. Importing this package registers every part.
 
-from retina_plugin import compat  # isort: skip  (mmdet can't be imported before this)
-from retina_plugin import data, engine, evaluation, models, samples
-from retina_plugin.about import VERSION as __version__
-from retina_plugin.api import (
-    analyze,
-    benchmark,
-    check,
-    doctor,
-    evaluate,
-    export,
-    import_weights,
-    save_predictions,
-    tool,
-    train,
-)
-from retina_plugin.config.catalog import config_path
-from retina_plugin.errors import UserError
-from retina_plugin.predict import Detections, Detector
+It loads no library by itself. Each part is imported when a registry is first asked for one, and
+each name of `__init__.pyi` when it is first used.
+"""
 
-__all__ = [
-    'Detections',
-    'Detector',
-    'UserError',
-    '__version__',
-    'analyze',
-    'benchmark',
-    'check',
-    'compat',
-    'config_path',
-    'data',
-    'doctor',
-    'engine',
-    'evaluate',
-    'evaluation',
-    'export',
-    'import_weights',
-    'models',
-    'samples',
-    'save_predictions',
-    'tool',
-    'train',
-]
+import lazy_loader
+
+from retina_plugin import compat, registries
+from retina_plugin.about import VERSION as __version__  # noqa: F401
+
+compat.install()
+registries.install()
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,4 +1,4 @@
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 
 if __name__ == '__main__':
     raise SystemExit(main())

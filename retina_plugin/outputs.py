@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any
 
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath, atomic_write
+from retina_plugin.messages import warn
 
 CURVES, PREDICTIONS = 'curves.png', 'predictions.json'  # Of every `train`, and every `predict`.
 _RECORD, _EARLIER = '.retina-{}', 'earlier_'
@@ -91,7 +91,7 @@ class _Guard:
     def _close(self, written: Iterable[str]) -> None:
         """Record what is there now, and say what was moved."""
         if self._moved:
-            _warn(
+            warn(
                 f'{self.folder / min(self._moved)} was not as `retina {self._command}` last wrote '
                 f'it. It and any others in the way are kept in {self._aside}.'
             )
@@ -255,7 +255,7 @@ def say_left(paths: Iterable[Path]) -> None:
     """Warn that those of the user's files which exist now lie among a run's."""
     if left := list(filter(os.path.lexists, paths)):
         more = f' and {len(left) - 1:,} more' * (len(left) > 1)
-        _warn(f'Left what you edited or added, which is not from this run: {min(left)}{more}.')
+        warn(f'Left what you edited or added, which is not from this run: {min(left)}{more}.')
 
 
 def earlier_folder(folder: Path, when: float) -> Path:
@@ -276,10 +276,6 @@ def _remove_empty(folder: Path, root: Path) -> None:
         while folder != root:
             folder.rmdir()
             folder = folder.parent
-
-
-def _warn(text: str) -> None:
-    print(f'warning: {text}', file=sys.stderr)
 
 
 def _stamp(path: Path) -> list[int] | None:

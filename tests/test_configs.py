@@ -9,7 +9,8 @@ import yaml
 from mmdet.registry import MODELS
 
 from retina_plugin import models
-from retina_plugin.commands.benchmark import Benchmark
+from retina_plugin.commands.benchmark import variants
+from retina_plugin.commands.records.benchmark import Benchmark
 from retina_plugin.config.catalog import config_path, load_config, shipped_configs
 from retina_plugin.errors import UserError
 
@@ -24,7 +25,7 @@ def readme_config(name, folder):
 
 @pytest.mark.parametrize('name', [name for name in shipped_configs() if 'rcnn' not in name])
 def test_every_config_and_sweep_row_builds_its_head(name):
-    for variant in Benchmark(name).variants():
+    for variant in variants(Benchmark(name)):
         assert not variant.errors
         model = variant.cfg.model
         head = MODELS.build({**model.bbox_head, 'train_cfg': model.train_cfg})
@@ -44,7 +45,7 @@ def test_networks_have_stocks_size(name, millions):
 
 
 def test_the_last_plus_step_is_the_plus_recipe():
-    measured = Benchmark('sweeps/plus_steps').variants()[-1].cfg
+    measured = variants(Benchmark('sweeps/plus_steps'))[-1].cfg
     shipped = load_config('retinanet_r18_fpn_focal_small_plus')
     for key in ('model', 'optim_wrapper', 'train_dataloader', 'val_dataloader', 'test_pipeline'):
         assert measured[key] == shipped[key], key
@@ -52,7 +53,7 @@ def test_the_last_plus_step_is_the_plus_recipe():
 
 @pytest.mark.parametrize(('row', 'name'), [('GHM', 'ghm'), ('Sampling-Free', 'sampling_free')])
 def test_the_rivals_have_the_settings_of_their_own_configs(row, name):
-    rows = Benchmark('paper/retinanet_r50_fpn_paper', sweep='sweeps/rivals').variants()
+    rows = variants(Benchmark('paper/retinanet_r50_fpn_paper', sweep='sweeps/rivals'))
     (swept,) = (each.cfg for each in rows if each.name.endswith(row))
     assert swept.model == load_config(f'paper/retinanet_r50_fpn_{name}').model
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import retina_plugin as rp
-from retina_plugin.api import RECORDS
-from retina_plugin.cli.main import main, parse
+from retina_plugin.commands.cli import main, parse
+from retina_plugin.commands.records import RECORDS
 from retina_plugin.commands.tool import shipped_tools
 from retina_plugin.config import build
 from retina_plugin.config.catalog import load_config

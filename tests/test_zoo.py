@@ -14,7 +14,8 @@ from mmdet.registry import MODELS
 from mmengine import Config, ConfigDict, load
 
 import retina_plugin as rp
-from retina_plugin.commands.train import Train
+from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.train import build_config
 from retina_plugin.compat import ssd_head
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.lookup import dicts_in, set_class_count
@@ -204,7 +205,7 @@ def test_weights_that_cannot_be_fetched_are_named(data, tmp_path, monkeypatch):
 
 
 def configured(name, **options):
-    return Train(config=f'mmdet::{name}', **options).build_config()
+    return build_config(Train(config=f'mmdet::{name}', **options))
 
 
 def test_data_sets_the_classes_of_every_head_that_has_the_datas(data):

@@ -2,7 +2,7 @@
 
 import sys
 
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 
 if __name__ == '__main__':
     sys.exit(main(['train', *sys.argv[1:]]))

@@ -1,1 +1,1 @@
-"""A file for each command, with the record of its options and what it does with them."""
+"""A file for each command, with the function that runs it. `records/` has its options."""

@@ -13,39 +13,38 @@ from mmengine import Config, DefaultScope
 from mmengine.evaluator import Evaluator
 from mmengine.logging import print_log
 
-from retina_plugin.annotations.empty import with_boxes
-from retina_plugin.annotations.loading import load_data
-from retina_plugin.annotations.options import DataOptions
-from retina_plugin.annotations.records import Split
-from retina_plugin.annotations.seen import Seen
-from retina_plugin.commands.base import Command
-from retina_plugin.commands.false_alarms import false_alarms_in, summary_of, unseen_empty
+from retina_plugin.commands.records.test import Test
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config import flags
 from retina_plugin.config.build import finish_config, scoring_config, start_config
 from retina_plugin.config.input import settle_for_testing
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
-from retina_plugin.config.options import Options
+from retina_plugin.data.labels.loading import load_data
+from retina_plugin.data.labels.options import DataOptions
+from retina_plugin.data.labels.records import Split
+from retina_plugin.data.labels.seen import Seen
+from retina_plugin.data.samples.unseen import for_scoring
 from retina_plugin.engine import data_checks, launch
 from retina_plugin.engine.checkpoints.folder import drop_other_configs
 from retina_plugin.engine.hooks.best_model import flat_metrics, headline
 from retina_plugin.engine.running import running
 from retina_plugin.errors import UserError
-from retina_plugin.evaluation import Evaluation
 from retina_plugin.evaluation.false_alarms import FalseAlarms
 from retina_plugin.evaluation.metric import evaluation_of, retina_metrics
+from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.files import fitted, write_json
-from retina_plugin.imaging.input import Input
-from retina_plugin.inference.cap import nms_of, without_capped
 from retina_plugin.modelfile.file import model_in, seen_in, thresholds_in, trained_input
 from retina_plugin.modelfile.weights import classes_in
-from retina_plugin.options import NAME, NUMBER, PATH, argument, flag, option, several, switch, whole
+from retina_plugin.options import flag
 from retina_plugin.outputs import Outputs
-from retina_plugin.predict.detector import Detector
-from retina_plugin.predict.onnx_network import OnnxNetwork
-from retina_plugin.predict.onnx_score import LOADING, build_dataset, score_dataset
-from retina_plugin.reports.error_page import write_errors
-from retina_plugin.samples.unseen import for_scoring
+from retina_plugin.runtime.cap import nms_of, without_capped
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.toolkit.empty.folders import with_boxes
+from retina_plugin.toolkit.empty.scoring import false_alarms_in, summary_of, unseen_empty
+from retina_plugin.toolkit.predict.detector import Detector
+from retina_plugin.toolkit.predict.onnx_network import OnnxNetwork
+from retina_plugin.toolkit.predict.onnx_score import LOADING, build_dataset, score_dataset
+from retina_plugin.toolkit.reports.error_page import write_errors
 
 _CONFIG_ENDING = '_test.py'
 _LOOPS = ('UnpaddedTestLoop', 'TestLoop', '')  # Ours, and those that it can stand in for.
@@ -77,112 +76,78 @@ class Scored:
         return f'<Scored on {self.split or "test"}: {headline(self.metrics) or "no metrics"}>'
 
 
-@dataclass(frozen=True)
-class Test(Options, Command[Scored]):
-    """Score a model on labelled images, and list its mistakes."""
+def run(options: Test) -> Scored:
+    model = options.model
+    if model.endswith('.py'):
+        raise UserError(f'{model} is a config. Give the model too: retina test CONFIG MODEL')
+    if options.empty and (changed := options.given_of('image_size', 'tta', 'cfg_options')):
+        raise UserError(
+            f'--empty counts what `retina predict` draws, which has no {flag(changed[0])}.'
+        )
+    if options.empty and not options.data:
+        return _score_empty(options, model)
+    if options.config is None and options.data is None:
+        raise UserError('Give the labelled images to score the model on, with --data PATH.')
+    if options.out and not options.out.endswith(('.pkl', '.pickle')):
+        raise UserError(f'--out writes a pickle, so {options.out} must end in .pkl or .pickle.')
+    return (_score_onnx if options.is_onnx else _score)(options, model)
 
-    words = ('config', 'model')
 
-    model: str = argument('A model.pth, a training checkpoint or an ONNX file.', PATH)
-    split: str | None = option('The split to score. By default, test or else val.', NAME)
-    empty: tuple[str, ...] | None = option(
-        'A folder of images with none of the classes in them, to count false alarms in. It needs '
-        'no other data.',
-        several(PATH, repeated=True),
-        metavar='DIR',
-    )
-    out: str | None = option(
-        'A pickle file to dump the detections in, as MMDetection does.', PATH, metavar='FILE.pkl'
-    )
-    show: bool = switch('Show the detections in a window.')
-    show_dir: str | None = option('Draw them in WORK_DIR/TIME/DIR.', PATH, metavar='DIR')
-    wait_time: float = option('Seconds to show each image.', NUMBER, 2)
-    tta: bool = switch('Use test-time augmentation.')
-    max_detections: int | None = option(
-        "Score only this many boxes of an image or a tile. 100 is COCO's rule.", whole()
-    )
+def _empty_images(options: Test, seen: str | None) -> tuple[Split | None, list[str]]:
+    """The empty images to look at, if any were given, and sentences on those left out."""
+    if not options.empty:
+        return None, []
+    splits = load_data(options.data, **options.given(DataOptions)).splits if options.data else {}
+    return unseen_empty(options.empty, Seen.of_text(seen), map(with_boxes, splits.values()))
 
-    @property
-    def cap(self) -> int | None:
-        """The cap that was asked for, by its flag or by its key in the config."""
-        written = self.cfg_options.get('model.test_cfg.max_per_img')
-        return written if isinstance(written, int) and written > 0 else self.max_detections
 
-    @property
-    def is_onnx(self) -> bool:
-        return self.model.lower().endswith('.onnx')
+def main(options: Test) -> int:
+    options.call()  # The summary is the end of the log.
+    return 0
 
-    def run(self) -> Scored:
-        """The scores and plots go in `work_dir`, which with no config is `work_dirs/scores`."""
-        model = self.model
-        if model.endswith('.py'):
-            raise UserError(f'{model} is a config. Give the model too: retina test CONFIG MODEL')
-        if self.empty and (changed := self.given_of('image_size', 'tta', 'cfg_options')):
-            raise UserError(
-                f'--empty counts what `retina predict` draws, which has no {flag(changed[0])}.'
-            )
-        if self.empty and not self.data:
-            return _score_empty(self, model)
-        if self.config is None and self.data is None:
-            raise UserError('Give the labelled images to score the model on, with --data PATH.')
-        if self.out and not self.out.endswith(('.pkl', '.pickle')):
-            raise UserError(f'--out writes a pickle, so {self.out} must end in .pkl or .pickle.')
-        return (_score_onnx if self.is_onnx else _score)(self, model)
 
-    def given_of(self, *names: str) -> list[str]:
-        return [name for name in names if getattr(self, name)]
+def build_config(
+    options: Test, base: Config | None, classes: Sequence[str], trained: Input
+) -> Config:
+    """The config to score with, for a model with these classes and this input."""
+    cfg = start_config(options, 'test', base, options.split)
+    # Other data sets don't match labels by name. The runner reorders the head's rows for them.
+    if classes and type_name(datasets_of(cfg, 'test')[0]) == 'RetinaDataset':
+        flags.apply_classes(cfg, classes)
+    # MMDetection names each drawing as its image, in a new folder unless this leads elsewhere.
+    folder = Path(options.work_dir or cfg.work_dir, 'TIME', options.show_dir or '')
+    drawn = Path(os.path.normpath(folder))
+    if options.show_dir and drawn.is_dir() and any(drawn.iterdir()):
+        raise UserError(f'--show-dir could overwrite the files in {drawn}. Give a new folder.')
+    if options.show or options.show_dir:
+        hooks = cfg.setdefault('default_hooks', {})
+        drawing: dict[str, Any] = dict(draw=True, show=options.show, wait_time=options.wait_time)
+        drawing |= dict(test_out_dir=options.show_dir) if options.show_dir else {}
+        written = hooks.get('visualization') or {}
+        cfg.default_hooks.visualization = {'type': 'DetVisualizationHook', **written, **drawing}
 
-    def unseen_empty(self, seen: str | None) -> tuple[Split | None, list[str]]:
-        """The empty images to look at, if any were given, and sentences on those left out."""
-        if not self.empty:
-            return None, []
-        splits = load_data(self.data, **self.given(DataOptions)).splits if self.data else {}
-        return unseen_empty(self.empty, Seen.of_text(seen), map(with_boxes, splits.values()))
-
-    def main(self) -> int:
-        self.call()  # The summary is the end of the log.
-        return 0
-
-    def build_config(self, base: Config | None, classes: Sequence[str], trained: Input) -> Config:
-        """The config to score with, for a model with these classes and this input."""
-        cfg = start_config(self, 'test', base, self.split)
-        # Other data sets don't match labels by name. The runner reorders the head's rows for them.
-        if classes and type_name(datasets_of(cfg, 'test')[0]) == 'RetinaDataset':
-            flags.apply_classes(cfg, classes)
-        # MMDetection names each drawing as its image, in a new folder unless this leads elsewhere.
-        folder = Path(self.work_dir or cfg.work_dir, 'TIME', self.show_dir or '')
-        drawn = Path(os.path.normpath(folder))
-        if self.show_dir and drawn.is_dir() and any(drawn.iterdir()):
-            raise UserError(f'--show-dir could overwrite the files in {drawn}. Give a new folder.')
-        if self.show or self.show_dir:
-            hooks = cfg.setdefault('default_hooks', {})
-            drawing: dict[str, Any] = dict(draw=True, show=self.show, wait_time=self.wait_time)
-            drawing |= dict(test_out_dir=self.show_dir) if self.show_dir else {}
-            written = hooks.get('visualization') or {}
-            cfg.default_hooks.visualization = {'type': 'DetVisualizationHook', **written, **drawing}
-
-        finish_config(cfg, self)
-        chosen = settle_for_testing(cfg, trained, self.input)
-        cfg.load_from, cfg.resume = self.model, False
-        # The runner saves its config under this name, which must not replace training's.
-        object.__setattr__(cfg, '_filename', fitted(Path(cfg.filename).stem, _CONFIG_ENDING))
-        for metric in dicts_in(cfg.test_evaluator):
-            if type_name(metric) == 'RetinaMetric':
-                metric.setdefault('report_dir', cfg.work_dir)
-                metric.update({'proposal_nums': [self.cap]} if self.max_detections else {})
-        if self.max_detections and type_name(cfg.test_cfg) not in _LOOPS:
-            raise UserError(f'--max-detections needs {_LOOPS[0]} as test_cfg.')
-        if self.cap and type_name(cfg.test_cfg) in _LOOPS:
-            cfg.test_cfg.update(type=_LOOPS[0], max_detections=self.cap)
-        whole_images = self.given_of('tta', 'show', 'show_dir')
-        if whole_images and chosen.tile:
-            raise UserError(
-                f'{flag(whole_images[0])} works on whole images, and these are read by tiles. To '
-                'see the boxes, use `retina predict`.'
-            )
-        if self.tta:
-            flags.apply_tta(cfg)
-        return cfg
+    finish_config(cfg, options)
+    chosen = settle_for_testing(cfg, trained, options.input)
+    cfg.load_from, cfg.resume = options.model, False
+    # The runner saves its config under this name, which must not replace training's.
+    object.__setattr__(cfg, '_filename', fitted(Path(cfg.filename).stem, _CONFIG_ENDING))
+    for metric in dicts_in(cfg.test_evaluator):
+        if type_name(metric) == 'RetinaMetric':
+            metric.setdefault('report_dir', cfg.work_dir)
+            metric.update({'proposal_nums': [options.cap]} if options.max_detections else {})
+    if options.max_detections and type_name(cfg.test_cfg) not in _LOOPS:
+        raise UserError(f'--max-detections needs {_LOOPS[0]} as test_cfg.')
+    if options.cap and type_name(cfg.test_cfg) in _LOOPS:
+        cfg.test_cfg.update(type=_LOOPS[0], max_detections=options.cap)
+    whole_images = options.given_of('tta', 'show', 'show_dir')
+    if whole_images and chosen.tile:
+        raise UserError(
+            f'{flag(whole_images[0])} works on whole images, and these are read by tiles. To '
+            'see the boxes, use `retina predict`.'
+        )
+    if options.tta:
+        flags.apply_tta(cfg)
+    return cfg
 
 
 def _score(options: Test, model: str) -> Scored:
@@ -190,10 +155,10 @@ def _score(options: Test, model: str) -> Scored:
     trained = trained_input(checkpoint)
     options = replace(options, image_size=options.image_size or trained.size)
     base = None if options.config else scoring_config(model_in(checkpoint, model).config)
-    cfg = options.build_config(base, classes_in(checkpoint), trained)
+    cfg = build_config(options, base, classes_in(checkpoint), trained)
     data_checks.require_data(cfg, ('test',))
     thresholds = thresholds_in(checkpoint, cfg.model)
-    empty, said = options.unseen_empty(seen_in(checkpoint))
+    empty, said = _empty_images(options, seen_in(checkpoint))
     with (
         running(cfg) as runner,
         _outputs(cfg, options) if runner.rank == 0 else nullcontext() as to,
@@ -218,13 +183,13 @@ def _score_onnx(options: Test, model: str) -> Scored:
         raise UserError('An ONNX file is scored in one process. Leave out the launcher.')
     base = None if options.config else scoring_config({'test_pipeline': LOADING})
     settings = OnnxNetwork(model, 'cpu').settings
-    cfg = options.build_config(base, (), settings.input)
+    cfg = build_config(options, base, (), settings.input)
     data_checks.require_data(cfg, ('test',))
     with DefaultScope.overwrite_default_scope('mmdet'):
         data_checks.preflight(cfg, ('test',))
         notes = for_scoring(cfg.test_dataloader.dataset, Seen.of_text(settings.seen))
         evaluator = Evaluator(cfg.test_evaluator)
-    empty, said = options.unseen_empty(settings.seen)
+    empty, said = _empty_images(options, settings.seen)
     if options.out is not None:
         evaluator.metrics.append(DumpDetResults(options.out))
     with _outputs(cfg, options) as to:
@@ -247,7 +212,7 @@ def _score_empty(options: Test, model: str) -> Scored:
         if options.is_onnx
         else seen_in(load_checkpoint(model))
     )
-    empty, notes = options.unseen_empty(seen)
+    empty, notes = _empty_images(options, seen)
     cfg = scoring_config({})
     cfg.work_dir = options.work_dir or cfg.work_dir
     with _outputs(cfg, options) as to:

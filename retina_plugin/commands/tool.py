@@ -3,7 +3,6 @@
 import runpy
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from textwrap import fill
@@ -11,47 +10,31 @@ from unittest.mock import patch
 
 import mmdet
 
-from retina_plugin.commands.base import Command
+from retina_plugin.commands.records.tool import Tool
 from retina_plugin.config.catalog import config_path, shipped_configs
 from retina_plugin.errors import UserError, nearest
-from retina_plugin.options import NAME, Kind, option, several
 
 _TOOLS = Path(mmdet.__file__).parent / '.mim' / 'tools'
-_WORD = Kind('a word', str, {})
 _PIP_NAMES = {  # Where they are not the module's.
     'model_archiver': 'torch-model-archiver',
     'panopticapi': 'git+https://github.com/cocodataset/panopticapi.git',
 }
 
 
-@dataclass(frozen=True)
-class Tool(Command[None]):
-    """Run one of MMDetection's own tools, such as browse_dataset, with the plugin loaded."""
+def run(options: Tool) -> None:
+    tools = shipped_tools()
+    if options.name is None:
+        print(f'{_listed(tools)}\n\n`retina tool NAME --help` describes one.')
+    elif script := tools.get(options.name.removesuffix('.py')):
+        _run(script, _with_config_found(options.arguments or ()))
+    else:
+        hint = nearest(options.name, tools)
+        raise UserError(f'There is no tool {options.name}.{hint} `retina tool` lists them.')
 
-    words = ('name', 'arguments')
-    passes_words_on = True
 
-    name: str | None = option('The tool. With none, they are listed.', NAME, positional=True)
-    arguments: Sequence[str] | None = option(
-        "The tool's own, such as --help. A config may be given by its name, as to `retina train`.",
-        several(_WORD),
-        positional=True,
-    )
-
-    def run(self) -> None:
-        """The tool prints and writes what it would by itself."""
-        tools = shipped_tools()
-        if self.name is None:
-            print(f'{_listed(tools)}\n\n`retina tool NAME --help` describes one.')
-        elif script := tools.get(self.name.removesuffix('.py')):
-            _run(script, _with_config_found(self.arguments or ()))
-        else:
-            hint = nearest(self.name, tools)
-            raise UserError(f'There is no tool {self.name}.{hint} `retina tool` lists them.')
-
-    def main(self) -> int:
-        self.call()
-        return 0
+def main(options: Tool) -> int:
+    options.call()
+    return 0
 
 
 def shipped_tools() -> dict[str, Path]:

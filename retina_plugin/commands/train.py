@@ -10,39 +10,32 @@ from typing import Any
 from mmengine import Config
 from mmengine.runner import Runner
 
-from retina_plugin.annotations.findings import printable
-from retina_plugin.annotations.options import DataOptions
+from retina_plugin.choices import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG, PLUS_CONFIG
 from retina_plugin.commands import unlabelled
-from retina_plugin.commands.base import Command
+from retina_plugin.commands.records.train import Train
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config import flags, sizing
 from retina_plugin.config.augment import apply_augment
 from retina_plugin.config.build import finish_config, start_config
-from retina_plugin.config.catalog import (
-    DEFAULT_CONFIG,
-    FAST_CONFIG,
-    LITE_CONFIG,
-    PLUS_CONFIG,
-    load_config,
-)
+from retina_plugin.config.catalog import load_config
 from retina_plugin.config.input import input_of, settle_for_training
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
-from retina_plugin.config.options import Options
 from retina_plugin.config.tiling import choose_tile
+from retina_plugin.data.labels.findings import printable
+from retina_plugin.data.labels.options import DataOptions
+from retina_plugin.data.samples.measures import data_behind
 from retina_plugin.engine import data_checks
 from retina_plugin.engine.checkpoints.folder import POINTER
 from retina_plugin.engine.hooks.best_model import BestModelHook, headline, metric_named
-from retina_plugin.engine.hooks.teacher import teachers_labels
 from retina_plugin.engine.parts import hooks_of
 from retina_plugin.engine.running import running
 from retina_plugin.engine.validation import START
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import READING, Input
 from retina_plugin.modelfile.file import load_model, trained_input
 from retina_plugin.modelfile.finetune import input_to_keep, recipe_for
-from retina_plugin.options import PATH, Kind, flag, one_of, option, several, switch, whole
-from retina_plugin.samples.augment import AUGMENTS
-from retina_plugin.samples.measures import data_behind
+from retina_plugin.options import flag
+from retina_plugin.runtime.images.input import READING, Input
+from retina_plugin.toolkit.teacher.hook import teachers_labels
 
 _NEXT_TO_NOTHING = 0.05  # AP50.
 _FEW_STEPS, _FEW_IMAGES = 500, 50
@@ -74,169 +67,124 @@ class Trained:
         return f'<Trained {self.model}: {headline(self.metrics) or "not validated"}>'
 
 
-_RESUME = Kind(
-    "True, or a checkpoint's path",
-    lambda value: value if isinstance(value, bool) else PATH.clean(value),
-    dict(nargs='?', const=True, metavar='CHECKPOINT'),
-)
+def run(options: Train) -> Trained:
+    base = None
+    if options.load_from and not options.config:
+        base, kept = recipe_for(options.load_from, options.input)
+        options = replace(options, tile=kept.tile, bands=kept.bands, image_size=kept.size)
+    return _fit(_with_labelled_data(options), *settle(options, base))
 
 
-@dataclass(frozen=True)
-class Train(Options, Command[Trained]):
-    """Train a detector."""
+def main(options: Train) -> int:
+    options.call()  # The summary is the end of the log.
+    return 0
 
-    words = ('config',)
 
-    config: str | None = option(
-        f"A config's path or a shipped config's name. By default, {DEFAULT_CONFIG}.",
-        PATH,
-        positional=True,
-    )
-    epochs: int | None = option('How long to train. The schedule is stretched to fit.', whole())
-    augment: str | None = option(
-        'photo never turns images upside down, and aerial does.', one_of(AUGMENTS)
-    )
-    load_from: str | None = option(
-        'Trained weights to start from: a file, a URL or a name such as torchvision-v2. With no '
-        'config, their own network is trained.',
-        PATH,
-    )
-    teacher: str | None = option(
-        'A more accurate model.pth with the same classes, to learn from as well. It also labels '
-        'any --data folder that has only images.',
-        PATH,
-        metavar='FILE',
-    )
-    resume: bool | str = option(
-        'Carry on from this checkpoint or, given none, from the newest in the work folder.',
-        _RESUME,
-        False,
-    )
-    seed: int | None = option('Makes a run repeatable. By default, a random one.', whole(0))
-    missing_labels: bool = switch(
-        "Many objects have no box, so don't train on likely ones as background."
-    )
-    empty: tuple[str, ...] | None = option(
-        'A folder of images with none of the classes in them, to learn from as background.',
-        several(PATH, repeated=True),
-        metavar='DIR',
-    )
-    amp: bool = switch('Train in mixed precision.')
-    tensorboard: bool = switch('Log to TensorBoard as well.')
-    auto_scale_lr: bool = switch(
-        'Fit the learning rate to the total batch. The shipped configs do so already.'
-    )
+def build_config(options: Train, base: Config | None = None, split: str | None = None) -> Config:
+    """The config to train with. See `start_config`."""
+    return settle(options, base, split)[0]
 
-    def run(self) -> Trained:
-        """Ctrl-C saves a checkpoint to resume from, and then raises KeyboardInterrupt."""
-        options, base = self, None
-        if self.load_from and not self.config:
-            base, kept = recipe_for(self.load_from, self.input)
-            options = replace(self, tile=kept.tile, bands=kept.bands, image_size=kept.size)
-        return _fit(options.labelled(), *options.settle(base))
 
-    def main(self) -> int:
-        self.call()  # The summary is the end of the log.
-        return 0
+def settle(
+    options: Train, base: Config | None, split: str | None = None
+) -> tuple[Config, list[str]]:
+    """That config, and sentences on what was chosen. Options take effect in this order."""
+    labelled = _with_labelled_data(options)
+    cfg = start_config(labelled, 'train', base, split)
+    if cfg.get('sweep'):
+        raise UserError(
+            f'{options.config} is a sweep. Run: retina benchmark {options.config} --train'
+        )
+    if options.teacher:
+        flags.apply_teacher(cfg, options.teacher)
+    if options.teacher and labelled.data != options.data:
+        data = [*(labelled.data or ()), _model_labelled(options, cfg, options.teacher)]
+        flags.apply_data(cfg, data, split=split, **options.given(DataOptions))
+    if options.epochs:
+        flags.apply_epochs(cfg, options.epochs)
+    if options.augment:
+        apply_augment(cfg, options.augment)
+    if options.missing_labels:
+        flags.apply_missing_labels(cfg)
+    if options.empty:
+        flags.apply_empty(cfg, options.empty)
+    if options.amp:
+        flags.apply_amp(cfg)
+    if options.tensorboard:
+        flags.apply_tensorboard(cfg)
+    if options.seed is not None:
+        cfg.merge_from_dict({'randomness.seed': options.seed})
+    if options.load_from:
+        cfg.load_from = options.load_from
+    if any(key.startswith('param_scheduler') for key in options.cfg_options):
+        cfg.fit_warmup = False
 
-    def build_config(self, base: Config | None = None, split: str | None = None) -> Config:
-        """The config to train with. See `start_config`."""
-        return self.settle(base, split)[0]
+    finish_config(cfg, options)
+    chosen, choices = _settle_input(options, cfg)
+    choices += sizing.fit_to_data(cfg, chosen, options.cfg_options, bool(options.epochs))
+    if chosen.given(READING):
+        choices.append(chosen.describe())
+    mines = 'miner' in (cfg.model.get('train_cfg') or ())
+    if mines and type_name(cfg.model.get('bbox_head', {})) == 'RetinaHead':
+        raise UserError("RetinaHead ignores train_cfg.miner. Use type='PriorRetinaHead'.")
+    if options.auto_scale_lr:
+        cfg.merge_from_dict({'auto_scale_lr.enable': True})
+    scaling = cfg.get('auto_scale_lr') or {}
+    if scaling.get('enable') and 'base_batch_size' not in scaling:
+        raise UserError(
+            'Scaling the learning rate needs the batch that it was written for. Add '
+            '--cfg-options auto_scale_lr.base_batch_size=N'
+        )
+    newest = options.resume in (True, 'auto')
+    if newest and cfg.runner_type == 'RetinaRunner':
+        cfg.resume = 'auto'
+    elif options.resume:
+        cfg.resume, cfg.load_from = True, None if newest else options.resume
+    return cfg, choices
 
-    def settle(self, base: Config | None, split: str | None = None) -> tuple[Config, list[str]]:
-        """That config, and sentences on what was chosen. Options take effect in this order."""
-        labelled = self.labelled()
-        cfg = start_config(labelled, 'train', base, split)
-        if cfg.get('sweep'):
-            raise UserError(
-                f'{self.config} is a sweep. Run: retina benchmark {self.config} --train'
-            )
-        if self.teacher:
-            flags.apply_teacher(cfg, self.teacher)
-        if self.teacher and labelled.data != self.data:
-            data = [*(labelled.data or ()), self._model_labelled(cfg, self.teacher)]
-            flags.apply_data(cfg, data, split=split, **self.given(DataOptions))
-        if self.epochs:
-            flags.apply_epochs(cfg, self.epochs)
-        if self.augment:
-            apply_augment(cfg, self.augment)
-        if self.missing_labels:
-            flags.apply_missing_labels(cfg)
-        if self.empty:
-            flags.apply_empty(cfg, self.empty)
-        if self.amp:
-            flags.apply_amp(cfg)
-        if self.tensorboard:
-            flags.apply_tensorboard(cfg)
-        if self.seed is not None:
-            cfg.merge_from_dict({'randomness.seed': self.seed})
-        if self.load_from:
-            cfg.load_from = self.load_from
-        if any(key.startswith('param_scheduler') for key in self.cfg_options):
-            cfg.fit_warmup = False
 
-        finish_config(cfg, self)
-        chosen, choices = self._settle_input(cfg)
-        choices += sizing.fit_to_data(cfg, chosen, self.cfg_options, bool(self.epochs))
-        if chosen.given(READING):
-            choices.append(chosen.describe())
-        mines = 'miner' in (cfg.model.get('train_cfg') or ())
-        if mines and type_name(cfg.model.get('bbox_head', {})) == 'RetinaHead':
-            raise UserError("RetinaHead ignores train_cfg.miner. Use type='PriorRetinaHead'.")
-        if self.auto_scale_lr:
-            cfg.merge_from_dict({'auto_scale_lr.enable': True})
-        scaling = cfg.get('auto_scale_lr') or {}
-        if scaling.get('enable') and 'base_batch_size' not in scaling:
-            raise UserError(
-                'Scaling the learning rate needs the batch that it was written for. Add '
-                '--cfg-options auto_scale_lr.base_batch_size=N'
-            )
-        newest = self.resume in (True, 'auto')
-        if newest and cfg.runner_type == 'RetinaRunner':
-            cfg.resume = 'auto'
-        elif self.resume:
-            cfg.resume, cfg.load_from = True, None if newest else self.resume
-        return cfg, choices
+def _with_labelled_data(options: Train) -> Train:
+    """These options, less the data that is for the teacher to label."""
+    if not options.teacher or not (bare := unlabelled.unlabelled_among(options.data or ())):
+        return options
+    if not (rest := tuple(path for path in options.data or () if path not in bare)):
+        raise UserError(
+            f'{bare[0]} has no labels, so there is nothing to score the model on. Give a '
+            'labelled data set as --data too.'
+        )
+    return replace(options, data=rest)
 
-    def labelled(self) -> 'Train':
-        """These options, less the data that is for the teacher to label."""
-        if not self.teacher or not (bare := unlabelled.unlabelled_among(self.data or ())):
-            return self
-        if not (rest := tuple(path for path in self.data or () if path not in bare)):
-            raise UserError(
-                f'{bare[0]} has no labels, so there is nothing to score the model on. Give a '
-                'labelled data set as --data too.'
-            )
-        return replace(self, data=rest)
 
-    def _model_labelled(self, cfg: Config, teacher: str) -> str:
-        classes = datasets_of(cfg, 'train')[0]['metainfo']['classes']
-        teachers_labels(load_model(teacher), teacher, classes)  # Before the slow part.
-        unlabelled.refuse_edits(classes, self)
-        folder = self.work_dir or self.cfg_options.get('work_dir') or cfg.work_dir
-        bare = unlabelled.unlabelled_among(self.data or ())
-        return unlabelled.label(bare, teacher, folder, self.device)
+def _model_labelled(options: Train, cfg: Config, teacher: str) -> str:
+    classes = datasets_of(cfg, 'train')[0]['metainfo']['classes']
+    teachers_labels(load_model(teacher), teacher, classes)  # Before the slow part.
+    unlabelled.refuse_edits(classes, options)
+    folder = options.work_dir or options.cfg_options.get('work_dir') or cfg.work_dir
+    bare = unlabelled.unlabelled_among(options.data or ())
+    return unlabelled.label(bare, teacher, folder, options.device)
 
-    def _settle_input(self, cfg: Config) -> tuple[Input, list[str]]:
-        """What was asked for comes first, then what the weights were trained on, then the data."""
-        last = self._last_input(cfg) if self.resume else None
-        earlier = last or input_to_keep(cfg.get('load_from'))
-        data = data_behind(datasets_of(cfg, 'train'))
-        tile, said = choose_tile(cfg, self.input, data, earlier, self.cfg_options)
-        asked, surveyed = self.input.changed(tile=tile), not input_of(cfg).scaling
-        chosen = settle_for_training(cfg, asked)
-        if last and surveyed and chosen.scaling:  # The training images may not be the same.
-            chosen = settle_for_training(cfg, asked.changed(scaling=last.scaling))
-        return chosen, [said] if said else []
 
-    def _last_input(self, cfg: Config) -> Input | None:
-        """That of the run to be resumed. The runner says what is wrong, if there is none."""
-        with suppress(OSError, UserError):
-            path: Any = self.resume
-            if path in (True, 'auto'):
-                path = Path(cfg.work_dir, Path(Path(cfg.work_dir, POINTER).read_text()).name)
-            return trained_input(load_checkpoint(str(path)))
-        return None
+def _settle_input(options: Train, cfg: Config) -> tuple[Input, list[str]]:
+    """What was asked for comes first, then what the weights were trained on, then the data."""
+    last = _last_input(options, cfg) if options.resume else None
+    earlier = last or input_to_keep(cfg.get('load_from'))
+    data = data_behind(datasets_of(cfg, 'train'))
+    tile, said = choose_tile(cfg, options.input, data, earlier, options.cfg_options)
+    asked, surveyed = options.input.changed(tile=tile), not input_of(cfg).scaling
+    chosen = settle_for_training(cfg, asked)
+    if last and surveyed and chosen.scaling:  # The training images may not be the same.
+        chosen = settle_for_training(cfg, asked.changed(scaling=last.scaling))
+    return chosen, [said] if said else []
+
+
+def _last_input(options: Train, cfg: Config) -> Input | None:
+    """That of the run to be resumed. The runner says what is wrong, if there is none."""
+    with suppress(OSError, UserError):
+        path: Any = options.resume
+        if path in (True, 'auto'):
+            path = Path(cfg.work_dir, Path(Path(cfg.work_dir, POINTER).read_text()).name)
+        return trained_input(load_checkpoint(str(path)))
+    return None
 
 
 def _fit(options: Train, cfg: Config, choices: list[str]) -> Trained:

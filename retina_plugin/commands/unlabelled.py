@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from retina_plugin.annotations.classes import match_names
-from retina_plugin.annotations.layout import Source
-from retina_plugin.annotations.options import DataOptions
-from retina_plugin.annotations.readers import holds_only_images
-from retina_plugin.commands.predict import COCO_FILE, Predict
+from retina_plugin.commands.records.predict import Predict
+from retina_plugin.data.labels.classes import match_names
+from retina_plugin.data.labels.layout import Source
+from retina_plugin.data.labels.options import DataOptions
+from retina_plugin.data.labels.readers import holds_only_images
 from retina_plugin.engine.checkpoints.folder import locked
 from retina_plugin.errors import UserError
-from retina_plugin.predict.inputs import find_inputs
+from retina_plugin.toolkit.predict.file_names import COCO_FILE
+from retina_plugin.toolkit.predict.inputs import find_inputs
 
 
 def unlabelled_among(data: Sequence[str]) -> list[str]:

@@ -5,9 +5,9 @@ whole model index, which takes seconds for each base. A pure-Python config may i
 others of its kind, so ours are handed to its `read_base()` already loaded.
 """
 
+from importlib.util import find_spec
 from pathlib import Path
 
-import mmdet
 from mmengine import Config, ConfigDict
 from mmengine.config import config as stock
 
@@ -16,7 +16,8 @@ from retina_plugin.errors import UserError
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package, and a checkout has them beside it.
 CONFIG_DIR = (_PACKAGE if (_PACKAGE / 'configs').is_dir() else _PACKAGE.parent) / 'configs'
-_FOLDERS = {'retina_plugin': CONFIG_DIR, 'mmdet': Path(mmdet.__file__).parent / '.mim' / 'configs'}
+_MMDET = Path(find_spec('mmdet').origin).parent  # type: ignore[union-attr, arg-type]
+_FOLDERS = {'retina_plugin': CONFIG_DIR, 'mmdet': _MMDET / '.mim' / 'configs'}
 _stock_resolve, _stock_parse = Config._get_cfg_path, Config._parse_lazy_import
 _stock_locate = stock.get_installed_path
 
@@ -49,3 +50,6 @@ def install() -> None:
     Config._get_cfg_path = staticmethod(resolve_base)  # type: ignore[method-assign, assignment]
     Config._parse_lazy_import = staticmethod(_parse)  # type: ignore[method-assign, assignment]
     stock.get_installed_path = _locate
+
+
+install()

@@ -74,3 +74,6 @@ def install() -> None:
     """Register both loaders. MMEngine matches a scheme as a regular expression."""
     CheckpointLoader.register_scheme('hf://', load_from_hub, force=True)
     CheckpointLoader.register_scheme(r'.*\.safetensors$', load_from_safetensors, force=True)
+
+
+install()

@@ -22,6 +22,10 @@ _OWNERS = _OPENMMLAB | {
 DISTRIBUTIONS = [name for names in _OWNERS.values() for name in names]
 
 
+class BrokenInstallation(ImportError):
+    """This environment can't run MMDetection. The message gives the fix."""
+
+
 class Clash(NamedTuple):
     """A folder, and the version of each distribution that was installed into it."""
 
@@ -62,19 +66,18 @@ def advice(found: list[Clash]) -> str:
 
 
 def check() -> None:
-    """Raise an ImportError that gives the fix, if this environment can't run MMDetection."""
+    """Raise BrokenInstallation if this environment can't run MMDetection."""
     try:
         import cv2  # noqa: F401
     except ImportError as error:
         if 'libGL' not in str(error) and 'libg' not in str(error):
             raise
-        raise ImportError(
+        raise BrokenInstallation(
             f'OpenCV needs system libraries that are missing ({error}). '
-            'On Debian or Ubuntu: apt-get install libgl1 libglib2.0-0',
-            name='retina_plugin',
+            'On Debian or Ubuntu: apt-get install libgl1 libglib2.0-0'
         ) from None
 
     # Two builds of one release have the same Python files.
     found = [clash for clash in clashes() if clash.folder in _OPENMMLAB]
     if any(len(set(clash.versions.values())) > 1 for clash in found):
-        raise ImportError(advice(found), name='retina_plugin')
+        raise BrokenInstallation(advice(found))

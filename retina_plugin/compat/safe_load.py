@@ -118,3 +118,6 @@ def load_checkpoint(source: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(checkpoint, dict):
         raise UserError(f'{source} is not a checkpoint: it holds a {type(checkpoint).__name__}.')
     return checkpoint
+
+
+install()

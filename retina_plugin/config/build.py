@@ -7,13 +7,14 @@ from typing import Any
 
 from mmengine import Config
 
-from retina_plugin.annotations.options import DataOptions
+from retina_plugin.choices import DEFAULT_CONFIG
 from retina_plugin.config import flags
-from retina_plugin.config.catalog import DEFAULT_CONFIG, load_config
+from retina_plugin.config.catalog import load_config
 from retina_plugin.config.options import Options
 from retina_plugin.config.overrides import apply_overrides
 from retina_plugin.config.resizing import apply_image_size
 from retina_plugin.config.zoo import find_teacher
+from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.errors import UserError
 
 

@@ -9,11 +9,6 @@ from retina_plugin.compat.config_bases import CONFIG_DIR, resolve_base
 from retina_plugin.config.names import use_names
 from retina_plugin.errors import UserError, nearest
 
-DEFAULT_CONFIG = 'retinanet_dinov2_fpn_focal'
-PLUS_CONFIG = 'retinanet_dinov2_fpn_focal_plus'
-LITE_CONFIG = 'retinanet_dinov2_fpn_focal_lite'
-FAST_CONFIG = 'retinanet_r18_fpn_focal_photo'
-
 
 def shipped_configs() -> list[str]:
     """The names that commands accept in place of a config's path."""

@@ -5,12 +5,12 @@ from typing import Any
 
 from mmdet.registry import DATASETS
 
-from retina_plugin.annotations.classes import join_names
-from retina_plugin.annotations.findings import Findings
 from retina_plugin.config.lookup import inner_datasets, type_name
+from retina_plugin.data.labels.classes import join_names
+from retina_plugin.data.labels.findings import Findings
+from retina_plugin.data.samples.dataset import RetinaDataset
 from retina_plugin.errors import UserError
 from retina_plugin.models import PriorRetinaHead
-from retina_plugin.samples.dataset import RetinaDataset
 
 
 def share_classes(loaders: Sequence[Any]) -> None:

@@ -1,15 +1,15 @@
 """Turning command-line flags into changes to a config."""
 
-import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
 from mmengine import Config, ConfigDict
 
-from retina_plugin.annotations.loading import load_data
 from retina_plugin.config import schedule, zoo
 from retina_plugin.config.lookup import datasets_of, set_class_count, type_name, unshared
+from retina_plugin.data.labels.loading import load_data
 from retina_plugin.errors import UserError
+from retina_plugin.optional import require
 
 
 def apply_data(
@@ -132,8 +132,7 @@ def apply_tensorboard(cfg: Config) -> None:
     Raises:
         UserError: It is not installed.
     """
-    if importlib.util.find_spec('tensorboard') is None:
-        raise UserError('--tensorboard needs TensorBoard: pip install "retina-plugin[tensorboard]"')
+    require('tensorboard', '--tensorboard')
     visualizer = cfg.get('visualizer') or dict(type='DetLocalVisualizer')
     backends = list(visualizer.get('vis_backends') or ())
     if 'TensorboardVisBackend' not in map(type_name, backends):

@@ -13,10 +13,10 @@ from mmengine import Config, ConfigDict
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
 from retina_plugin.config.resizing import LOADERS, pipeline_for_testing, rule_of_pipeline
 from retina_plugin.config.zoo import switch_hooks
+from retina_plugin.data.samples import measures
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import READING, Input
-from retina_plugin.imaging.resizing import RESIZES
-from retina_plugin.samples import measures
+from retina_plugin.runtime.images.input import READING, Input
+from retina_plugin.runtime.images.resizing import RESIZES
 
 _SIZE_KEYS = ('scale', 'img_scale', 'crop_size')
 _LEAST_TO_TRAIN = 64  # Batch norm needs more than one cell at stride 32.

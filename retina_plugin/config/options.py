@@ -7,12 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mmengine import DictAction
-
-from retina_plugin.annotations.options import DataOptions
+from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import MIN_TILE, Input, parse_bands
 from retina_plugin.options import NAME, PATH, Kind, flag, one_of, option, several, whole
+from retina_plugin.runtime.images.input import MIN_TILE, Input, parse_bands
 
 
 def _plain(value: Any) -> Any:
@@ -27,10 +25,19 @@ def _plain(value: Any) -> Any:
     return int(value) if is_integer else value
 
 
+class _Settings(argparse.Action):
+    """MMEngine's reading of KEY=VALUE words, imported only if there are any."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        from mmengine import DictAction
+
+        DictAction(self.option_strings, self.dest)(*arguments, **keywords)
+
+
 SETTINGS = Kind(
     "a dict, such as {'train_cfg.val_interval': 2}",
     lambda settings: _plain({**settings}),
-    dict(nargs='+', action=DictAction, metavar='KEY=VALUE'),
+    dict(nargs='+', action=_Settings, metavar='KEY=VALUE'),
 )
 DATA = several(PATH, repeated=True)
 

@@ -10,9 +10,9 @@ from mmengine.runner import Runner
 from mmengine.utils import get_object_from_string
 from torch.utils.data import DataLoader
 
-from retina_plugin.annotations.options import DataOptions
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.config.names import is_known, registries
+from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.errors import UserError, nearest
 
 _RUN_KEYS = {*inspect.signature(Runner).parameters} | {

@@ -8,7 +8,7 @@ from mmengine import Config
 
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name, unshared
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.resizing import MAX_SIDE, RESIZES, ResizeRule
+from retina_plugin.runtime.images.resizing import MAX_SIDE, RESIZES, ResizeRule
 
 LOADERS = ('LoadImageFromFile', 'LoadOrientedImage')
 _SIZE_KEYS = ('scale', 'scales', 'img_scale', 'size', 'crop_size', 'width', 'height', 'max_size')

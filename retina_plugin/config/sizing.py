@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from mmengine import Config
 
-from retina_plugin.annotations.records import Split
 from retina_plugin.config import flags, schedule
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
 from retina_plugin.config.overrides import key_paths, names_in
 from retina_plugin.config.resizing import apply_image_size
+from retina_plugin.data.labels.records import Split
+from retina_plugin.data.samples.measures import object_sizes, splits_of
+from retina_plugin.data.samples.windows import count_windows
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import Input
-from retina_plugin.imaging.resizing import ResizeRule
-from retina_plugin.samples.measures import object_sizes, splits_of
-from retina_plugin.samples.windows import count_windows
+from retina_plugin.messages import plural
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.images.resizing import ResizeRule
 
 _STEPS_BETWEEN_SAVES = 100
 # A window is this much wider than any class's larger objects, unless `auto_window` is a number.
@@ -83,7 +84,7 @@ def _fit_epochs(
     given_by_key = _sets(overrides, 'train_cfg', 'max_epochs')
     if loop.max_epochs == rule.epochs and not given and not given_by_key:
         flags.apply_epochs(cfg, chosen)
-        what = ('tile' if tile else 'training image') + 's' * (samples > 1)
+        what = plural(samples, 'tile' if tile else 'training image')
         sentence = (
             f'{chosen} epochs were chosen for {samples:,} {what}. --epochs sets another number.'
         )

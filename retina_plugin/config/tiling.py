@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from mmengine import Config
 
-from retina_plugin.annotations.records import Split
-from retina_plugin.annotations.splits import DataSet
 from retina_plugin.config.input import input_of, settle_for_training
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.config.overrides import names_in
+from retina_plugin.data.labels.records import Split
+from retina_plugin.data.labels.splits import DataSet
+from retina_plugin.data.samples.measures import object_sizes
+from retina_plugin.data.samples.windows import images_to_split
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import Input
-from retina_plugin.imaging.resizing import ResizeRule
-from retina_plugin.samples.measures import object_sizes
-from retina_plugin.samples.windows import images_to_split
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.images.resizing import ResizeRule
 
 _SMALL = 16  # Pixels. An object that is resized to less is hard to find.
 _SHRUNK = 2 / 3  # Tiles gain little over a resize that keeps more of an image's side than this.

@@ -7,8 +7,8 @@ from typing import Any
 from mmdet.registry import DATASETS
 from mmengine import Config
 
-from retina_plugin.annotations import checks
 from retina_plugin.config.lookup import class_counts, datasets_of, dicts_in, type_name
+from retina_plugin.data.labels import checks
 from retina_plugin.errors import UserError
 
 

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from retina_plugin.ops.paths import takes_gpu_path
-from retina_plugin.ops.recording import as_gradients
+from retina_plugin.ops.fast.paths import takes_gpu_path
+from retina_plugin.ops.fast.recording import as_gradients
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Muon's polynomial: five rounds take (0.002, 1] to about 1.
 _FEWEST_ROWS = 32

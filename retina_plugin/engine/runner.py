@@ -30,21 +30,18 @@ from retina_plugin.engine.console import QuickConfig, shorten_console
 from retina_plugin.engine.hooks.best_model import score_start
 from retina_plugin.engine.hooks.interrupt import InterruptHook
 from retina_plugin.engine.hooks.progress import ProgressHook
-from retina_plugin.engine.hooks.teacher import TeacherHook
 from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.errors import UserError
+from retina_plugin.messages import counted
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.file import require_known_version
 from retina_plugin.modelfile.foreign.importing import open_weights
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 from retina_plugin.models import TimmBackbone
-from retina_plugin.ops.paths import takes_gpu_path
+from retina_plugin.ops.fast.paths import takes_gpu_path
 from retina_plugin.outputs import Outputs
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f'{number:,} {one if number == 1 else many}'
+from retina_plugin.toolkit.teacher.hook import TeacherHook
 
 
 # In MMEngine's own registry, because that is where stock tools/train.py looks.
@@ -132,8 +129,8 @@ class RetinaRunner(Runner):
         self._fit_schedule()
         others = f', in each of {self.world_size} processes' if self.distributed else ''
         self.logger.info(
-            f'Training on {_count(len(self.train_dataloader.dataset), "image", "images")} of '
-            f'{_count(len(classes), "class", "classes")} for {self.max_iters:,} steps with seed '
+            f'Training on {counted(len(self.train_dataloader.dataset), "image")} of '
+            f'{counted(len(classes), "class")} for {self.max_iters:,} steps with seed '
             f'{self.seed}, on {describe_device()}{others}. Full log: {self.logger.log_file}'
         )
         if get_device() == 'cpu' and not self.cfg.get('device') and (why := why_no_gpu()):

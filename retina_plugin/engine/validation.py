@@ -10,16 +10,16 @@ import numpy as np
 from mmengine.runner import Runner
 from torch import Tensor
 
-from retina_plugin.annotations.seen import Seen
-from retina_plugin.engine.hooks.empty import EmptyImagesHook
+from retina_plugin.data.images.sketches import sketches_of
+from retina_plugin.data.labels.seen import Seen
+from retina_plugin.data.samples import unseen
 from retina_plugin.engine.hooks.progress import ProgressHook
-from retina_plugin.engine.hooks.teacher import TeacherHook
 from retina_plugin.engine.hooks.val_loss import ValLossHook
 from retina_plugin.engine.parts import bare_model, hooks_of
-from retina_plugin.imaging.sketches import sketches_of
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.file import portable_config, seen_in
-from retina_plugin.samples import unseen
+from retina_plugin.toolkit.empty.hook import EmptyImagesHook
+from retina_plugin.toolkit.teacher.hook import TeacherHook
 
 START = 'starting_model'  # In the message hub: the `scores` of the weights that a run began with.
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from mmdet.datasets import CocoDataset
 
-from retina_plugin.inference.cap import COCO_CAP, MAX_DETECTIONS
-from retina_plugin.inference.tiles import tile_windows
+from retina_plugin.runtime.cap import COCO_CAP, MAX_DETECTIONS
+from retina_plugin.runtime.tiles import tile_windows
 
 NOTABLE = 0.05  # The score above which a box that a crowd's cap cuts off is worth a warning.
 # Views times the square of their cap, which is what NMS costs on a model that fires everywhere.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from retina_plugin.evaluation.records import ImageResult, Truth, result_of
-from retina_plugin.inference.boxes import Boxes
+from retina_plugin.runtime.boxes import Boxes
 
 _EMPTY = result_of(dict(pred_instances=Boxes.none().as_instances()), needs_truth=False)
 

@@ -8,8 +8,8 @@ import numpy as np
 from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.evaluation.records import ImageResult
 from retina_plugin.evaluation.scoring import score
-from retina_plugin.imaging.input import Input
-from retina_plugin.inference.path import DEFAULT_THRESHOLD, Rules
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules
 
 PER_IMAGE = 'false_alarms_per_image'
 

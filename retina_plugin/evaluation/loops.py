@@ -19,12 +19,12 @@ from mmengine.dataset import pseudo_collate
 from mmengine.runner import BaseLoop, TestLoop, ValLoop, autocast
 
 from retina_plugin.compat.training import without_losses
+from retina_plugin.data.samples.tiled import LargeImage
 from retina_plugin.evaluation.budget import NOTABLE, room_in
 from retina_plugin.evaluation.metric import retina_metrics
-from retina_plugin.inference.boxes import Boxes
-from retina_plugin.inference.cap import can_grow, default_cap, last_stage, nms_of, with_cap
-from retina_plugin.inference.path import DEFAULT_THRESHOLD, Rules, Sight, detect
-from retina_plugin.samples.tiled import LargeImage
+from retina_plugin.runtime.boxes import Boxes
+from retina_plugin.runtime.cap import can_grow, default_cap, last_stage, nms_of, with_cap
+from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules, Sight, detect
 
 
 def runs_of_one_size(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -15,8 +15,8 @@ from retina_plugin.evaluation.records import ImageResult, result_of, to_xywh
 from retina_plugin.evaluation.report import report
 from retina_plugin.evaluation.scoring import COCO_IOUS, score
 from retina_plugin.files import write_json
-from retina_plugin.imaging.input import Input
-from retina_plugin.inference.merging import same_object
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.merging import same_object
 
 _ITEMS = ('mAP', 'mAP_50', 'mAP_75', 'mAP_s', 'mAP_m', 'mAP_l')
 _AT_THRESHOLD = ('threshold', 'precision', 'recall', 'f1')

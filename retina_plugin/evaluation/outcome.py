@@ -12,9 +12,9 @@ from retina_plugin.evaluation.mistakes import Kind, Review
 from retina_plugin.evaluation.records import ImageResult
 from retina_plugin.evaluation.scoring import ClassScore, Scores, curves_of
 from retina_plugin.evaluation.thresholds import best_points
-from retina_plugin.imaging.input import Input
-from retina_plugin.inference.merging import SAME_OBJECT
-from retina_plugin.inference.path import DEFAULT_THRESHOLD, Rules
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.merging import SAME_OBJECT
+from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from retina_plugin.errors import UserError
-from retina_plugin.inference.boxes import Boxes, as_array
+from retina_plugin.runtime.boxes import Boxes, as_array
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from retina_plugin.drawing.plots import Line, draw_confusion, draw_curves
 from retina_plugin.evaluation.confusion import confusion_in, most_confused
 from retina_plugin.evaluation.counting import Count
 from retina_plugin.evaluation.outcome import Evaluation
+from retina_plugin.evaluation.plots import Line, draw_confusion, draw_curves
 from retina_plugin.evaluation.scoring import MATCH_IOU
 
 _FIGURES = ('AP', 'AP50', 'threshold', 'precision', 'recall', 'F1')

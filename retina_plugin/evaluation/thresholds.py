@@ -11,8 +11,8 @@ import numpy as np
 from retina_plugin.evaluation.curves import Curve, OperatingPoint
 from retina_plugin.evaluation.records import ImageResult
 from retina_plugin.evaluation.scoring import curves_of
-from retina_plugin.inference.merging import best_class_only
-from retina_plugin.inference.path import DEFAULT_THRESHOLD
+from retina_plugin.runtime.merging import best_class_only
+from retina_plugin.runtime.path import DEFAULT_THRESHOLD
 
 _ROUNDS = 4
 

@@ -30,10 +30,10 @@ from retina_plugin.config.resizing import apply_image_size, pipeline_for_testing
 from retina_plugin.config.zoo import student_of
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath, atomic_write
-from retina_plugin.imaging.input import Input
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 from retina_plugin.models.prior import settle_prior, stored_prior
+from retina_plugin.runtime.images.input import Input
 
 FORMAT_VERSION = 3  # The newest that this version reads.
 

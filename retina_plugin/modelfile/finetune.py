@@ -7,14 +7,15 @@ from typing import Any
 
 from mmengine import Config
 
+from retina_plugin.choices import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG
 from retina_plugin.compat.safe_load import load_checkpoint
-from retina_plugin.config.catalog import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG, load_config
+from retina_plugin.config.catalog import load_config
 from retina_plugin.config.input import input_of
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath
-from retina_plugin.imaging.input import Input
 from retina_plugin.modelfile.file import model_in, trained_input
 from retina_plugin.modelfile.foreign import importing, public
+from retina_plugin.runtime.images.input import Input
 
 # Published RetinaNets have heads this wide, most with no norm. They get the rate at which our
 # full-size configs train, not the one that trains a narrow head from nothing.

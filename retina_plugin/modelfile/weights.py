@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from retina_plugin.annotations.classes import match_names
+from retina_plugin.data.labels.classes import match_names
 from retina_plugin.errors import UserError
 
 

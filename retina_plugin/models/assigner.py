@@ -13,13 +13,13 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from retina_plugin.errors import UserError
-from retina_plugin.models.stepping_aside import overrides, overrides_behind, remembered, steps_aside
+from retina_plugin.models.fast.fallback import overrides, overrides_behind, remembered, steps_aside
 from retina_plugin.ops import matching
 from retina_plugin.ops.adaptive import match_adaptively
-from retina_plugin.ops.aligned import Predictions, match_aligned
+from retina_plugin.ops.extra.aligned import Predictions, match_aligned
+from retina_plugin.ops.fast.paths import takes_gpu_path
 from retina_plugin.ops.matching import Anchors, AnchorState, Matches, Padded, Rules
 from retina_plugin.ops.overlaps import best_overlaps
-from retina_plugin.ops.paths import takes_gpu_path
 
 remembered(BboxOverlaps2D)
 

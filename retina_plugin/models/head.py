@@ -15,26 +15,28 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from retina_plugin.errors import UserError
-from retina_plugin.models import level_losses, prior, subnets
+from retina_plugin.models import prior
 from retina_plugin.models.assigner import reads_predictions
-from retina_plugin.models.detection import detect, has_plain_sigmoid, marked_anchors, voted
-from retina_plugin.models.stepping_aside import (
+from retina_plugin.models.fast import subnets
+from retina_plugin.models.fast.detection import detect, has_plain_sigmoid, marked_anchors, voted
+from retina_plugin.models.fast.fallback import (
     is_traced,
     overrides,
     overrides_behind,
     remembered,
     steps_aside,
 )
-from retina_plugin.models.stock_steps import STEPS, StockSteps
+from retina_plugin.models.fast.stock_steps import STEPS, StockSteps
+from retina_plugin.models.targets import level_losses
 from retina_plugin.models.targets.anchor_cache import AnchorCache, Grid
 from retina_plugin.models.targets.building import Targets, build_targets
 from retina_plugin.models.targets.missing_labels import ignore_likely_objects
-from retina_plugin.ops.aligned import Predictions
-from retina_plugin.ops.constants import widen
+from retina_plugin.ops.extra.aligned import Predictions
+from retina_plugin.ops.fast.constants import widen
+from retina_plugin.ops.fast.paths import takes_gpu_path
+from retina_plugin.ops.fast.sampled_backward import sampled_tower
+from retina_plugin.ops.fast.sparse_tower import sparse_tower
 from retina_plugin.ops.matching import AnchorState
-from retina_plugin.ops.paths import takes_gpu_path
-from retina_plugin.ops.sampled_backward import sampled_tower
-from retina_plugin.ops.sparse_tower import sparse_tower
 
 Losses = tuple[list[Tensor], list[Tensor], Tensor]  # By level, and the anchors in each state.
 

@@ -11,10 +11,10 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from retina_plugin.errors import UserError
-from retina_plugin.models.guards import require
-from retina_plugin.models.stepping_aside import remembered
+from retina_plugin.models.fast.fallback import remembered
+from retina_plugin.models.fast.guards import require
+from retina_plugin.ops.fast.focal_sum import focal_loss_map_sum, focal_loss_sum
 from retina_plugin.ops.focal import Focal, Levels, dense_targets, focal_loss
-from retina_plugin.ops.focal_sum import focal_loss_map_sum, focal_loss_sum
 
 EPS = torch.finfo(torch.float32).eps  # Stock's losses add this to what they divide by.
 _REDUCTIONS = ('none', 'mean', 'sum')

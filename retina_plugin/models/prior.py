@@ -9,7 +9,7 @@ from mmengine.registry import WEIGHT_INITIALIZERS
 from torch import Tensor, nn
 
 from retina_plugin.errors import UserError
-from retina_plugin.models.protocol import Head
+from retina_plugin.models.targets.protocol import Head
 
 DEFAULT_PRIOR = 0.01
 COUNTED = 'data'  # A `prior_prob` that `CountedPriorHook` replaces with a number.

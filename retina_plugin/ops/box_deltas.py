@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from retina_plugin.ops.constants import constant
+from retina_plugin.ops.fast.constants import constant
 
 _MAX_GROWTH = math.log(1000 / 16)  # MMDetection's limit on how far a box grows or shrinks.
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from retina_plugin.ops.constants import constant, widen
+from retina_plugin.ops.fast.constants import constant, widen
 
 SMALLEST_GAP = 1e-6  # |y - p| counts as at least this, which keeps its slope finite.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from retina_plugin.ops.overlap_blocks import as_runs, block_overlaps, hulls
+from retina_plugin.ops.fast.overlap_blocks import as_runs, block_overlaps, hulls
 from retina_plugin.ops.overlaps import NONE, Overlaps, best_overlaps, columns, intersection, iou
 
 # Entries in the largest matrix built, for an image and for a batch. They bound the memory.

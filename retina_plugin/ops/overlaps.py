@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from retina_plugin.ops.constants import widen
+from retina_plugin.ops.fast.constants import widen
 
 NONE = -1
 Columns = Tensor | Sequence[Tensor]

@@ -14,7 +14,7 @@ from helpers.datasets import (
     write_images,
 )
 
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 
 
 def check(capsys, *argv):

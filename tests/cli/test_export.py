@@ -20,13 +20,13 @@ from helpers.deploy import (
 from helpers.engine import write_coco
 
 from retina_plugin import Detector
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 from retina_plugin.config.catalog import load_config
 from retina_plugin.errors import UserError
-from retina_plugin.onnx import graph as onnx_graph
-from retina_plugin.onnx.check import check_graph
-from retina_plugin.predict.onnx_network import OnnxNetwork
-from retina_plugin.predict.torch_network import TorchNetwork
+from retina_plugin.toolkit.export import graph as onnx_graph
+from retina_plugin.toolkit.export.check import check_graph
+from retina_plugin.toolkit.predict.onnx_network import OnnxNetwork
+from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
 pytestmark = pytest.mark.filterwarnings('ignore:The cap of')
 IMAGES = [picture(0), picture(1, 70, 200), picture(2), picture(3, 333, 141)]

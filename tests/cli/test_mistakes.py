@@ -5,7 +5,7 @@ import json
 import pytest
 from helpers.engine import Project
 
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 
 
 @pytest.fixture(scope='module')

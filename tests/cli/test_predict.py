@@ -10,13 +10,13 @@ from helpers.deploy import read_predictions, save_lively_model, save_picture, ta
 from PIL import Image
 from pycocotools.coco import COCO
 
-from retina_plugin import Detector
-from retina_plugin.annotations.loading import load_data
-from retina_plugin.cli.main import main
-from retina_plugin.predict import Detections, batch_job
-from retina_plugin.predict.pictures import folder_names
-from retina_plugin.predict.torch_network import TorchNetwork
-from retina_plugin.samples.dataset import RetinaDataset
+from retina_plugin import Detections, Detector
+from retina_plugin.commands.cli import main
+from retina_plugin.data.labels.loading import load_data
+from retina_plugin.data.samples.dataset import RetinaDataset
+from retina_plugin.toolkit.predict import batch_job
+from retina_plugin.toolkit.predict.pictures import folder_names
+from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
 CLASSES = ['=1+1', 'red, "ripe"', 'πουλί [/b]']
 

@@ -19,9 +19,9 @@ from mmengine import DefaultScope, MessageHub, MMLogger
 from mmengine.device import get_device
 
 import retina_plugin as rp
-from retina_plugin.cli.main import main
-from retina_plugin.imaging.input import Input
+from retina_plugin.commands.cli import main
 from retina_plugin.modelfile.finetune import recipe_for
+from retina_plugin.runtime.images.input import Input
 
 
 def process_state(folder):

@@ -10,7 +10,7 @@ from helpers.deploy import save_lively_model
 from helpers.empty import write_empty
 
 import retina_plugin as rp
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 
 RATE = 'coco/false_alarms_per_image'
 

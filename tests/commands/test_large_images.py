@@ -8,7 +8,7 @@ from helpers.deploy import assert_same
 from helpers.engine import average_precisions, read
 
 import retina_plugin as rp
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 
 pytestmark = pytest.mark.filterwarnings('ignore:The cap of')
 BOXES = [('tree', x, y, x + 36, y + 36) for x in range(10, 280, 55) for y in (10, 70)]

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import retina_plugin as rp
-from retina_plugin import about, api
-from retina_plugin.cli.main import main, parse
-from retina_plugin.commands.train import Train
+from retina_plugin.commands import calls
+from retina_plugin.commands.cli import main, parse
+from retina_plugin.commands.records import RECORDS
+from retina_plugin.commands.records.train import Train
 from retina_plugin.options import option, whole
 
 
@@ -26,7 +27,7 @@ class Patient(Train):
 
 
 def test_a_new_field_is_a_flag_and_a_keyword_with_help_and_a_check(capsys):
-    call = api.call_for(Patient, 'patient')
+    call = calls.call_for(Patient, 'patient')
     assert parse(Patient, ['a.py', '--stop-after', '5']).run() == ('a.py', 5)
     assert call('a.py', stop_after=5) == ('a.py', 5) and call() == (None, 3)
     assert inspect.signature(call).parameters['stop_after'].default == 3
@@ -40,12 +41,12 @@ def test_a_new_field_is_a_flag_and_a_keyword_with_help_and_a_check(capsys):
         call(stop_afer=2)
 
 
-@pytest.mark.parametrize('name', about.COMMANDS)
+@pytest.mark.parametrize('name', RECORDS)
 def test_help_lists_every_option(name, capsys):
     with pytest.raises(SystemExit, match='0'):
         main([name, '--help'])
     text = ''.join(capsys.readouterr().out.split())
-    for key, each in api.RECORDS[name].options().items():
+    for key, each in RECORDS[name].options().items():
         assert (''.join(each.help.split()) in text) == (key != 'local_rank')
 
 
@@ -109,7 +110,7 @@ def test_a_flag_and_its_keyword_are_refused_alike(line, call, capsys):
 )
 def test_words_and_keywords_give_one_record(line, keywords):
     name, *words = line.split()
-    assert parse(api.RECORDS[name], words) == api.RECORDS[name](**keywords)
+    assert parse(RECORDS[name], words) == RECORDS[name](**keywords)
 
 
 @pytest.mark.parametrize(

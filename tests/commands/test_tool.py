@@ -9,8 +9,8 @@ from helpers.engine import Project
 from mmengine import Config
 
 import retina_plugin as rp
-from retina_plugin.cli.main import main
 from retina_plugin.commands import tool
+from retina_plugin.commands.cli import main
 from retina_plugin.modelfile.file import load_model
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers.datasets import PIPELINE, write_coco
 
 from retina_plugin.compat import thin_images
-from retina_plugin.samples.dataset import RetinaDataset
+from retina_plugin.data.samples.dataset import RetinaDataset
 
 SCRIPT = """
 import json, pickle, sys

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from retina_plugin.commands.cli import main
 from retina_plugin.compat import installation
 
 ROOT = Path(__file__).parents[2]
@@ -58,12 +59,9 @@ def test_a_clash_that_still_runs_is_found_and_stops_nothing(install, pair):
     assert ' and '.join(pair) in installation.advice(list(installation.clashes()))
 
 
-def test_the_command_gives_the_fix_with_no_traceback(install, monkeypatch, capsys):
-    launcher = runpy.run_path(str(ROOT / 'retina_launcher.py'))
+def test_the_command_gives_the_fix_with_no_traceback(install, capsys):
     install({'mmcv 2.0.1': 'mmcv', 'mmcv-lite 2.1.0': 'mmcv'})
-    monkeypatch.setattr(sys, 'argv', ['retina', 'doctor'])
-    monkeypatch.setattr('importlib.import_module', lambda name: installation.check())
-    assert launcher['main']() == 1
+    assert main(['doctor']) == 1
     assert capsys.readouterr().err.startswith('error: mmcv 2.0.1 and mmcv-lite 2.1.0')
 
 

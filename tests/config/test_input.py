@@ -2,11 +2,12 @@ import pytest
 from helpers.datasets import csv_text, write, write_image
 from mmengine import Config
 
-from retina_plugin.commands.train import Train
+from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.train import build_config
 from retina_plugin.config.input import input_of
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import Input
-from retina_plugin.imaging.resizing import ResizeRule
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.images.resizing import ResizeRule
 
 BOXES = [('tree', x, 10, x + 20, 30) for x in range(10, 280, 55)]
 
@@ -30,16 +31,16 @@ def saved(cfg, folder):
     ],
 )
 def test_a_saved_config_repeats_the_run_with_no_flag(tmp_path, options, expected):
-    first = Train(data=one_image(tmp_path / 'data'), **options).build_config()
-    again = Train(saved(first, tmp_path)).build_config()
+    first = build_config(Train(data=one_image(tmp_path / 'data'), **options))
+    again = build_config(Train(saved(first, tmp_path)))
     assert input_of(first) == input_of(again) == expected
     for key in ('model', 'train_dataloader', 'val_dataloader', 'test_dataloader'):
         assert again[key] == first[key]
 
 
 def test_a_saved_tiled_config_splits_other_data_afresh(tmp_path):
-    first = Train(data=one_image(tmp_path / 'data'), tile=96).build_config()
-    again = Train(saved(first, tmp_path), data=one_image(tmp_path / 'other')).build_config()
+    first = build_config(Train(data=one_image(tmp_path / 'data'), tile=96))
+    again = build_config(Train(saved(first, tmp_path), data=one_image(tmp_path / 'other')))
     dataset = again.val_dataloader.dataset
     assert (dataset.tile, dataset.images) == (96, [str(tmp_path / 'other/a.jpg')])
 
@@ -47,7 +48,7 @@ def test_a_saved_tiled_config_splits_other_data_afresh(tmp_path):
 def test_a_scaling_in_the_test_pipeline_reaches_training_too():
     loader = dict(type='LoadOrientedImage', scaling=(0, 2047))
     settings = {f'test_dataloader.dataset.pipeline.0.{key}': value for key, value in loader.items()}
-    cfg = Train(cfg_options=settings).build_config()
+    cfg = build_config(Train(cfg_options=settings))
     assert cfg.train_dataloader.dataset.pipeline[0].scaling == cfg.model_input.scaling == (0, 2047)
 
 

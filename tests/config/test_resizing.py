@@ -10,8 +10,8 @@ from mmengine.dataset import pseudo_collate
 from retina_plugin import Detector, export
 from retina_plugin.compat import thin_images
 from retina_plugin.config.resizing import apply_image_size, rule_of_pipeline
-from retina_plugin.imaging.resizing import ResizeRule, resize
 from retina_plugin.modelfile.file import load_model
+from retina_plugin.runtime.images.resizing import ResizeRule, resize
 
 FIT = dict(type='Resize', scale=(96, 64), keep_ratio=True)
 PIPELINES = [

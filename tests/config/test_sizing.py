@@ -1,7 +1,8 @@
 import pytest
 from helpers.datasets import csv_text, write, write_csv, write_image
 
-from retina_plugin.commands.train import Train
+from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.train import build_config, settle
 from retina_plugin.config.sizing import AutoEpochs
 
 RULE = 'auto_epochs = dict(epochs=12, images=48, power=0.5)'
@@ -11,7 +12,7 @@ def fitted(tmp_path, text=RULE, **options):
     config = tmp_path / 'config.py'
     config.write_text(f"_base_ = 'retina_plugin::retinanet_r18_fpn_focal.py'\n{text}")
     options = Train(config=str(config), data=str(write_csv(tmp_path / 'data')), **options)
-    cfg, choices = options.settle(None)
+    cfg, choices = settle(options, None)
     return cfg, ' '.join(choices)
 
 
@@ -53,7 +54,9 @@ def photo_config(tmp_path, sides=(40,), **options):
     for stem in scene:
         write_image(tmp_path / f'{stem}.jpg', (640, 480))
     write(tmp_path / 'boxes.csv', csv_text(scene))
-    return Train(config='retinanet_r18_fpn_focal_photo', data=str(tmp_path), **options).settle(None)
+    return settle(
+        Train(config='retinanet_r18_fpn_focal_photo', data=str(tmp_path), **options), None
+    )
 
 
 def test_the_schedule_follows_a_length_set_as_a_config_key(tmp_path):
@@ -87,7 +90,7 @@ def test_large_objects_fit_in_the_window(tmp_path, sides, options, image, window
     ],
 )
 def test_a_transformers_window_is_the_one_it_trains_on(options, window):
-    cfg = Train(config='retinanet_dinov2_fpn_focal', **options).build_config()
+    cfg = build_config(Train(config='retinanet_dinov2_fpn_focal', **options))
     assert cfg.model.backbone.window == window
 
 

@@ -5,7 +5,8 @@ from helpers.datasets import csv_text, found, write
 from helpers.scenes import scene
 
 import retina_plugin as rp
-from retina_plugin.commands.train import Train
+from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.train import settle
 from retina_plugin.config.input import input_of
 
 
@@ -19,7 +20,7 @@ def survey(folder, width=3200, side=40, images=3):
 
 
 def settled(*config, **options):
-    cfg, said = Train(*config, **options).settle(None)
+    cfg, said = settle(Train(*config, **options), None)
     return input_of(cfg).tile, ' '.join(said)
 
 

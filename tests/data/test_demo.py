@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from retina_plugin.annotations.loading import load_data
 from retina_plugin.data.demo import COLOURS, DEMOS, demo_folder, draw_demo
+from retina_plugin.data.labels.loading import load_data
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.raster import open_raster
+from retina_plugin.runtime.images.raster import open_raster
 
 SMALL = {name: replace(demo, train_images=6, val_images=3) for name, demo in DEMOS.items()}
 

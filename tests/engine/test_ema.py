@@ -6,9 +6,9 @@ from mmengine.hooks import EMAHook
 from mmengine.model import ExponentialMovingAverage
 from torch import nn
 
+from retina_plugin.benchmarking.operations import Operations
 from retina_plugin.engine.hooks.ema import BatchedEMAHook
-from retina_plugin.experiments.operations import Operations
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.ops.fast.paths import gpu_path
 
 
 class Clamped(ExponentialMovingAverage):

@@ -9,10 +9,10 @@ import pytest
 from helpers.empty import write_empty
 from helpers.engine import BY_STEP, STEPS, Mishap, assert_same_state, mishap, read, run_ranks
 
-from retina_plugin.engine.hard_places import HardPlaces
-from retina_plugin.engine.hooks.empty import EmptyImagesHook
 from retina_plugin.engine.parts import hooks_of
-from retina_plugin.inference.boxes import Boxes
+from retina_plugin.runtime.boxes import Boxes
+from retina_plugin.toolkit.empty.hard_places import HardPlaces
+from retina_plugin.toolkit.empty.hook import EmptyImagesHook
 
 
 @pytest.fixture(scope='module')

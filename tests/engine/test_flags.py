@@ -3,8 +3,9 @@ import torch
 from mmdet.registry import PARAM_SCHEDULERS
 from mmengine import Config
 
-from retina_plugin.cli.main import parse
-from retina_plugin.commands.train import Train
+from retina_plugin.commands.cli import parse
+from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.train import build_config
 from retina_plugin.config import flags, schedule
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.resizing import apply_image_size
@@ -15,7 +16,7 @@ BY_STEP = 'mmdet::retinanet/retinanet_r50_fpn_90k_coco.py'
 
 
 def config(*argv):
-    return parse(Train, [str(word) for word in argv]).build_config()
+    return build_config(parse(Train, [str(word) for word in argv]))
 
 
 def rates(cfg, per_epoch):

@@ -6,7 +6,7 @@ import torch
 from helpers.engine import CLASSES, Mishap, read, write_coco
 from mmdet.apis import init_detector
 
-from retina_plugin.annotations.classes import match_names
+from retina_plugin.data.labels.classes import match_names
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import load_model
 from retina_plugin.modelfile.weights import fit_weights

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from retina_plugin.engine.muon import ConvMuon, orthogonalised
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.ops.fast.paths import gpu_path
 
 
 def by_svd(matrix):

@@ -15,7 +15,7 @@ from retina_plugin.compat import late_scalars
 from retina_plugin.config.catalog import load_config, shipped_configs
 from retina_plugin.engine.hooks.progress import ProgressHook
 from retina_plugin.engine.safeguards import add_safeguards
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.ops.fast.paths import gpu_path
 
 PHOTO, FAST = 'retinanet_r18_fpn_focal_photo', 'retinanet_r50_fpn_focal_fast'
 

@@ -20,7 +20,7 @@ from helpers.engine import (
     write_coco,
 )
 
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 from retina_plugin.engine.checkpoints.folder import CheckpointFolder, claim
 
 

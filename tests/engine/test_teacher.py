@@ -9,10 +9,10 @@ from helpers.empty import write_empty
 from helpers.engine import CLASSES, Mishap, assert_same_state, mishap, read, run_ranks, write_coco
 from PIL import Image
 
-from retina_plugin.cli.main import main
-from retina_plugin.engine.hooks.teacher import TeacherHook
+from retina_plugin.commands.cli import main
 from retina_plugin.engine.parts import hooks_of
 from retina_plugin.modelfile.file import load_model, save_model
+from retina_plugin.toolkit.teacher.hook import TeacherHook
 
 LOSSES = {'loss_teacher_features', 'loss_teacher_cls', 'loss_teacher_bbox'}
 

@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 from helpers.scoring import A, B, sample
 
-from retina_plugin.evaluation import RetinaMetric
+from retina_plugin.evaluation.metric import RetinaMetric
 
 
 def node(rank, folder):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from helpers.scoring import A, B, C, evaluation, sample
 
-from retina_plugin.evaluation import RetinaMetric
 from retina_plugin.evaluation.confusion import confusion_in
+from retina_plugin.evaluation.metric import RetinaMetric
 
 
 def test_a_report_is_at_the_stored_thresholds_not_at_the_best(tmp_path):

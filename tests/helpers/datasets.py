@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
-from retina_plugin.evaluation import RetinaMetric
-from retina_plugin.samples.dataset import RetinaDataset
+from retina_plugin.data.samples.dataset import RetinaDataset
+from retina_plugin.evaluation.metric import RetinaMetric
 
 SIZE = (80, 64)
 CLASSES = ['cat', 'dog']

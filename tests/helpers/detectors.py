@@ -3,8 +3,8 @@
 import torch
 from mmdet.registry import MODELS
 
+from retina_plugin.benchmarking.synthetic import synthetic_batch
 from retina_plugin.config.catalog import load_config
-from retina_plugin.experiments.synthetic import synthetic_batch
 
 RETINANET = 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'
 RPN = 'mmdet::rpn/rpn_r50_fpn_1x_coco.py'

@@ -15,7 +15,7 @@ from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from PIL import Image
 
-from retina_plugin.cli.main import main
+from retina_plugin.commands.cli import main
 
 CLASSES = ('cat', 'dog', 'owl')
 STEPS = 4  # An epoch: 7 images, 2 a batch.
@@ -176,7 +176,7 @@ def _child(target, args, env, log):
 def start(target, args, log, env=None):
     """Run on the CPU in a process forked from a server that has paid for the imports."""
     context = multiprocessing.get_context('forkserver')
-    context.set_forkserver_preload(['retina_plugin.cli.main', 'torch._dynamo'])
+    context.set_forkserver_preload(['retina_plugin.commands.train', 'torch._dynamo'])
     process = context.Process(target=_child, args=(target, args, env or {}, log))
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=''):
         process.start()

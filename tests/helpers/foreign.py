@@ -13,7 +13,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 import retina_plugin as rp
 from retina_plugin.modelfile.file import load_model, save_model
-from retina_plugin.predict.detections import Detections
+from retina_plugin.toolkit.predict.detections import Detections
 
 SMALL = dict(min_size=160, max_size=266)
 

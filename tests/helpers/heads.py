@@ -4,7 +4,7 @@ import torch
 from mmdet.registry import MODELS
 from mmengine import ConfigDict
 
-from retina_plugin.experiments.synthetic import synthetic_batch
+from retina_plugin.benchmarking.synthetic import synthetic_batch
 
 SIZE = (160, 224)
 STRIDES = (8, 16, 32, 64, 128)

@@ -8,7 +8,7 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from retina_plugin.evaluation import RetinaMetric
+from retina_plugin.evaluation.metric import RetinaMetric
 
 A, B, C = [0, 0, 40, 40], [100, 0, 140, 40], [200, 0, 240, 40]
 

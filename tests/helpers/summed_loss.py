@@ -110,7 +110,7 @@ def check_all(implementation, device):
 
 
 if __name__ == '__main__':
-    from retina_plugin.ops.focal_triton import kernel_sum
+    from retina_plugin.ops.fast.focal_triton import kernel_sum
 
     check_all(kernel_sum, 'cpu')
     check_levels(kernel_sum, 'cpu')

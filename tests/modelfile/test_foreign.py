@@ -19,16 +19,17 @@ from safetensors.torch import save_file
 from torchvision.models import detection
 
 import retina_plugin as rp
-from retina_plugin.cli.main import main
-from retina_plugin.commands.train import Train
+from retina_plugin.commands.cli import main
+from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.train import build_config
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import Input
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.file import ModelFile, load_model, save_model
 from retina_plugin.modelfile.finetune import recipe_for
 from retina_plugin.modelfile.foreign import public
 from retina_plugin.modelfile.foreign.importing import open_weights
-from retina_plugin.predict.detections import Detections
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.toolkit.predict.detections import Detections
 
 LAYER = 'head.classification_head.cls_logits'
 COCO = list(CocoDataset.METAINFO['classes'])
@@ -232,7 +233,7 @@ def test_a_model_trained_here_keeps_its_network_and_image_size(tmp_path):
     save_model(tmp_path / 'trained.pth', file)
     recipe, kept = recipe_for(tmp_path / 'trained.pth', Input())
     assert recipe.model.to_dict() == file.config['model']
-    cfg = Train(image_size=kept.size).build_config(recipe)
+    cfg = build_config(Train(image_size=kept.size), recipe)
     assert cfg.test_dataloader.dataset.pipeline[1].scale == (96, 96)
 
 

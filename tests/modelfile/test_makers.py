@@ -16,13 +16,13 @@ from safetensors.torch import save_file
 from torchvision.models.detection._utils import overwrite_eps
 
 import retina_plugin as rp
-from retina_plugin.annotations.loading import load_data
 from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.data.labels.loading import load_data
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import Input
 from retina_plugin.modelfile.file import load_model
 from retina_plugin.modelfile.finetune import recipe_for
 from retina_plugin.modelfile.foreign.importing import open_weights
+from retina_plugin.runtime.images.input import Input
 
 LABELS = {CLASSES[2]: 2, CLASSES[0]: 0, CLASSES[1]: 1}
 OWN = dict(nms_thresh=0.2, score_thresh=0.04)

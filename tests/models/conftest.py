@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.ops.fast.paths import gpu_path
 
 
 @pytest.fixture(params=['cpu path', 'gpu path'])

@@ -3,8 +3,8 @@ import torch
 from mmdet.models.task_modules import AnchorGenerator, ATSSAssigner
 from mmengine.structures import InstanceData
 
+from retina_plugin.benchmarking.synthetic import random_boxes
 from retina_plugin.errors import UserError
-from retina_plugin.experiments.synthetic import random_boxes
 from retina_plugin.models import IgnoreStateAssigner
 from retina_plugin.ops import matching
 

@@ -9,12 +9,12 @@ from mmdet.models.losses import GIoULoss, QualityFocalLoss
 from mmdet.models.task_modules import AnchorGenerator, TaskAlignedAssigner
 from mmengine.structures import InstanceData
 
+from retina_plugin.benchmarking.synthetic import random_boxes
 from retina_plugin.errors import UserError
-from retina_plugin.experiments.synthetic import random_boxes
 from retina_plugin.models import IgnoreStateAssigner, PriorRetinaHead
 from retina_plugin.ops import matching
-from retina_plugin.ops.aligned import Predictions
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.ops.extra.aligned import Predictions
+from retina_plugin.ops.fast.paths import gpu_path
 
 SIZE, STRIDES = (256, 384), (8, 16, 32, 64, 128)
 SQUARES = dict(strides=STRIDES, ratios=[1.0], scales=[5])

@@ -6,11 +6,12 @@ from mmdet.models.task_modules import AnchorGenerator, MaxIoUAssigner
 from mmdet.structures.bbox import HorizontalBoxes
 from mmengine.structures import InstanceData
 
+from retina_plugin.benchmarking.memory import peak_bytes
+from retina_plugin.benchmarking.synthetic import random_boxes
 from retina_plugin.errors import UserError
-from retina_plugin.experiments.memory import peak_bytes
-from retina_plugin.experiments.synthetic import random_boxes
 from retina_plugin.models import IgnoreStateAssigner
-from retina_plugin.ops import matching, overlap_blocks
+from retina_plugin.ops import matching
+from retina_plugin.ops.fast import overlap_blocks
 
 both_paths = pytest.mark.parametrize('sparse', [True, False])
 

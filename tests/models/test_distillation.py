@@ -5,7 +5,8 @@ from mmdet.models import DetDataPreprocessor
 from mmdet.models.losses import QualityFocalLoss
 from torchvision.ops import generalized_box_iou_loss
 
-from retina_plugin.models import PriorRetinaHead, distillation
+from retina_plugin.models import PriorRetinaHead
+from retina_plugin.models.extra import distillation
 
 
 def head(ratios=(1.0,), stds=(1.0,) * 4, scale=4):

@@ -12,7 +12,7 @@ from helpers.heads import assert_same, features, make_head, samples
 from mmdet.registry import MODELS, TASK_UTILS
 from torchvision.ops import box_iou
 
-from retina_plugin.experiments.synthetic import synthetic_batch
+from retina_plugin.benchmarking.synthetic import synthetic_batch
 
 PAGE = (Path(__file__).parents[2] / 'docs/extending.md').read_text(encoding='utf-8')
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from retina_plugin.models import fusing
-from retina_plugin.models.fusing import fuse
+from retina_plugin.models.extra import fusing
+from retina_plugin.models.extra.fusing import fuse
 
 
 def view(*rows):

@@ -7,10 +7,10 @@ from mmdet.registry import MODELS
 from mmengine.structures import InstanceData
 from torch.overrides import TorchFunctionMode
 
+from retina_plugin.benchmarking.operations import forward_and_backward, operations_of
 from retina_plugin.config.catalog import load_config
-from retina_plugin.experiments.operations import forward_and_backward, operations_of
-from retina_plugin.models import detector
-from retina_plugin.ops.focal_sum import has_kernel
+from retina_plugin.models.fast import detector
+from retina_plugin.ops.fast.focal_sum import has_kernel
 
 ADAPTIVE = dict(type='IgnoreStateAssigner', adaptive_topk=9, ignore_iof_thr=0.5)
 

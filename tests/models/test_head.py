@@ -21,7 +21,7 @@ from mmengine.structures import InstanceData
 
 from retina_plugin.errors import UserError
 from retina_plugin.models import PriorRetinaHead
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.ops.fast.paths import gpu_path
 
 GIOU = dict(reg_decoded_bbox=True, loss_bbox=dict(type='GIoULoss'))
 

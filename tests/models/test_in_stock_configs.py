@@ -10,8 +10,8 @@ from mmdet.registry import MODELS
 from mmengine import ConfigDict, MessageHub
 from mmengine.optim import build_optim_wrapper
 
+from retina_plugin.benchmarking.synthetic import synthetic_batch
 from retina_plugin.config.catalog import load_config
-from retina_plugin.experiments.synthetic import synthetic_batch
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import torch
 from helpers.heads import features, make_head, samples
 from torchvision.ops import box_iou
 
-from retina_plugin.commands.train import Train
+from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.train import build_config
 from retina_plugin.errors import UserError
 
 
@@ -58,7 +59,7 @@ def test_a_setting_that_would_ignore_all_or_nothing_is_refused(settings):
 
 
 def test_the_flag_sets_it_on_our_head_only():
-    cfg = Train('retinanet_r50_fpn_focal', missing_labels=True).build_config()
+    cfg = build_config(Train('retinanet_r50_fpn_focal', missing_labels=True))
     assert cfg.model.bbox_head.ignore_background_above == 0.25
     with pytest.raises(UserError, match='PriorRetinaHead'):
-        Train('mmdet::atss/atss_r50_fpn_1x_coco.py', missing_labels=True).build_config()
+        build_config(Train('mmdet::atss/atss_r50_fpn_1x_coco.py', missing_labels=True))

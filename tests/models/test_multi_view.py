@@ -10,9 +10,9 @@ from mmengine import load
 from mmengine.structures import InstanceData
 
 import retina_plugin as rp
+from retina_plugin import Detections
 from retina_plugin.config.catalog import load_config
 from retina_plugin.modelfile.file import load_model
-from retina_plugin.predict import Detections
 
 pytestmark = pytest.mark.filterwarnings('ignore:The cap of')
 

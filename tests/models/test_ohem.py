@@ -3,8 +3,8 @@ import torch
 from helpers.heads import features, make_head, samples, total
 from torchvision.ops import nms
 
+from retina_plugin.benchmarking.synthetic import random_boxes
 from retina_plugin.errors import UserError
-from retina_plugin.experiments.synthetic import random_boxes
 from retina_plugin.models import OHEMAnchorMiner
 
 

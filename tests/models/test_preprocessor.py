@@ -8,11 +8,11 @@ from mmdet.structures.bbox import HorizontalBoxes
 from mmdet.structures.mask import BitmapMasks
 from mmengine.structures import BaseDataElement, InstanceData, PixelData
 
+from retina_plugin.benchmarking.operations import operations_of
 from retina_plugin.config.catalog import load_config
-from retina_plugin.experiments.operations import operations_of
 from retina_plugin.modelfile.file import format_for, portable_config
 from retina_plugin.models import BatchedDetDataPreprocessor
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.ops.fast.paths import gpu_path
 
 USUAL = dict(mean=[124, 116, 104], std=[58.4, 57.1, 57.4], bgr_to_rgb=True, pad_size_divisor=32)
 SETTINGS = [

@@ -10,12 +10,12 @@ from helpers.heads import assert_same
 from mmdet.registry import MODELS
 from mmengine.structures import InstanceData
 
+from retina_plugin.benchmarking.synthetic import random_boxes, synthetic_batch
 from retina_plugin.config.catalog import load_config
 from retina_plugin.errors import UserError
-from retina_plugin.experiments.synthetic import random_boxes, synthetic_batch
-from retina_plugin.models.replay import Replay, _settings
-from retina_plugin.ops import recording
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.models.fast.replay import Replay, _settings
+from retina_plugin.ops.fast import recording
+from retina_plugin.ops.fast.paths import gpu_path
 
 SIZE = (64, 96)
 

@@ -16,11 +16,11 @@ from mmengine.structures import InstanceData
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from retina_plugin.benchmarking.synthetic import synthetic_batch
 from retina_plugin.errors import UserError
-from retina_plugin.experiments.synthetic import synthetic_batch
 from retina_plugin.models import IgnoreStateAssigner, PriorRetinaHead
-from retina_plugin.models.stepping_aside import foreign_methods, overrides, remembered
-from retina_plugin.ops.paths import gpu_path
+from retina_plugin.models.fast.fallback import foreign_methods, overrides, remembered
+from retina_plugin.ops.fast.paths import gpu_path
 
 PARTS = [
     '',

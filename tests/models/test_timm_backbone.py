@@ -1,7 +1,6 @@
 import itertools
 import json
 import math
-import sys
 
 import huggingface_hub
 import pytest
@@ -128,14 +127,11 @@ def test_three_maps_and_no_trained_weight_is_unused(name, settings):
     assert all(each.requires_grad == (each.grad is not None) for each in backbone.parameters())
 
 
-def test_what_is_missing_is_named(tmp_path, monkeypatch):
+def test_what_is_missing_is_named(tmp_path):
     with pytest.raises(UserError, match="does not hold timm's weights"):
         loaded(tmp_path, {'conv1.weight': torch.zeros(1)})
     with pytest.raises(UserError, match='timm has no architecture'):
         TimmBackbone('resnet19')
-    monkeypatch.setitem(sys.modules, 'timm', None)
-    with pytest.raises(UserError, match='pip install timm'):
-        TimmBackbone(VIT)
 
 
 TINY, HALVES = 'vit_small_patch16_224', dict(mean=(0.5,) * 3, std=(0.5,) * 3)

@@ -2,7 +2,7 @@ import torch
 from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 from torchvision.ops import generalized_box_iou
 
-from retina_plugin.experiments.synthetic import random_boxes
+from retina_plugin.benchmarking.synthetic import random_boxes
 from retina_plugin.ops import box_deltas
 
 MEANS, STDS = (0.0, 0.1, 0.0, -0.1), (0.1, 0.1, 0.2, 0.2)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from retina_plugin.ops.canvas import Canvas
+from retina_plugin.ops.fast.canvas import Canvas
 
 
 @pytest.mark.parametrize(

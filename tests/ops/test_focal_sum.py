@@ -6,9 +6,9 @@ import pytest
 import torch
 from helpers.summed_loss import check_all, check_levels
 
-from retina_plugin.ops import focal_blocks, focal_sum
+from retina_plugin.ops.fast import focal_blocks, focal_sum
+from retina_plugin.ops.fast.focal_sum import focal_loss_sum, reference_sum
 from retina_plugin.ops.focal import Focal
-from retina_plugin.ops.focal_sum import focal_loss_sum, reference_sum
 
 
 @pytest.mark.parametrize('block', [300, 1 << 16])
@@ -62,7 +62,7 @@ def test_kernel_builds(capability, backward, dtype, rich, tmp_path, monkeypatch)
     triton = pytest.importorskip('triton')
     from triton.backends.compiler import GPUTarget
 
-    from retina_plugin.ops.focal_triton import BLOCK, focal_kernel
+    from retina_plugin.ops.fast.focal_triton import BLOCK, focal_kernel
 
     monkeypatch.setenv('TRITON_CACHE_DIR', str(tmp_path))
     constants = dict(PER_CLASS=rich, SOFT=rich, QUALITY=rich, PARTIAL=rich)
@@ -84,7 +84,7 @@ def test_kernel_builds(capability, backward, dtype, rich, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize('fault', ['loss', 'gradient'])
 def test_a_kernel_that_miscomputes_is_left_out_with_one_warning(monkeypatch, fault):
-    triton_side = pytest.importorskip('retina_plugin.ops.focal_triton')
+    triton_side = pytest.importorskip('retina_plugin.ops.fast.focal_triton')
 
     def wrong(*given):
         right = reference_sum(*given)

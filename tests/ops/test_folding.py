@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from retina_plugin.ops.folding import fold
+from retina_plugin.ops.fast.folding import fold
 
 
 def layers(layout):

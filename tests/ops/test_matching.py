@@ -7,7 +7,7 @@ from mmengine.structures import InstanceData
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from retina_plugin.experiments.synthetic import level_sizes, random_boxes
+from retina_plugin.benchmarking.synthetic import level_sizes, random_boxes
 from retina_plugin.ops import matching
 from retina_plugin.ops.adaptive import match_adaptively
 from retina_plugin.ops.matching import Anchors, Padded, Rules, match

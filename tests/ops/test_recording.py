@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from retina_plugin.ops.recording import Capture, CudaMemory, Recording
+from retina_plugin.ops.fast.recording import Capture, CudaMemory, Recording
 
 WEIGHT, SLOPE, INPUTS = torch.ones(3, requires_grad=True), torch.ones(3), [torch.arange(1.0, 4)]
 

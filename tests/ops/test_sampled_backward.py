@@ -4,7 +4,7 @@ from helpers.heads import assert_same, make_head, outcome, samples
 from torch import nn
 
 from retina_plugin.errors import UserError
-from retina_plugin.ops.sampled_backward import sampled_tower
+from retina_plugin.ops.fast.sampled_backward import sampled_tower
 
 
 def test_the_output_is_exact_and_the_gradient_is_right_on_average():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from retina_plugin.ops.sparse_tower import sparse_tower
+from retina_plugin.ops.fast.sparse_tower import sparse_tower
 
 
 @pytest.mark.parametrize('share', [0, 0.003, 0.03, 0.1, 1])

@@ -8,11 +8,11 @@ the wrapper made. Some arguments are the compiled op's scratch space, and are le
 import importlib.machinery
 import importlib.util
 import sys
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from retina_plugin.compat.mmcv_ops import attention, convs, focal, rois, suppression
 from retina_plugin.compat.mmcv_ops.refusal import refuse
 
 NAME = 'mmcv._ext'
@@ -24,13 +24,25 @@ class StandIn(ModuleType):
     def __init__(self) -> None:
         super().__init__(NAME)
         self.__spec__ = importlib.machinery.ModuleSpec(NAME, None)
-        for op in (*attention.OPS, *convs.OPS, *focal.OPS, *rois.OPS, *suppression.OPS):
-            setattr(self, op.__name__, op)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith('__'):
             raise AttributeError(name)
-        return partial(refuse, name)
+        return partial(_run, name)
+
+
+def _run(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    op = _ops().get(name, partial(refuse, name))
+    return op(*arguments, **keywords)
+
+
+@cache
+def _ops() -> dict[str, Callable[..., Any]]:
+    """Each op by name. They are imported for the first call, as torchvision takes a second."""
+    from retina_plugin.compat.mmcv_ops import attention, convs, focal, rois, suppression
+
+    modules = (attention, convs, focal, rois, suppression)
+    return {op.__name__: op for module in modules for op in module.OPS}
 
 
 def install() -> None:

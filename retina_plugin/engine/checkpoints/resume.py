@@ -14,14 +14,14 @@ from retina_plugin.compat.training import move_to
 from retina_plugin.config.input import input_of
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
 from retina_plugin.engine.data_checks import classes_of
-from retina_plugin.engine.hard_places import HARD_PLACES
-from retina_plugin.engine.hooks.teacher import TAUGHT
 from retina_plugin.engine.parts import bare_model
 from retina_plugin.engine.validation import forget_scores
 from retina_plugin.errors import UserError
-from retina_plugin.imaging.input import READING
 from retina_plugin.modelfile.file import require_known_version, trained_input
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
+from retina_plugin.runtime.images.input import READING
+from retina_plugin.toolkit.empty.hard_places import HARD_PLACES
+from retina_plugin.toolkit.teacher.hook import TAUGHT
 
 Checkpoint = dict[str, Any]
 

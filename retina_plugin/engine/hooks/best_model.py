@@ -12,8 +12,8 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from retina_plugin.annotations.classes import match_names
 from retina_plugin.compat.safe_load import load_checkpoint
+from retina_plugin.data.labels.classes import match_names
 from retina_plugin.engine.checkpoints.hook import snapshot
 from retina_plugin.engine.data_checks import classes_of
 from retina_plugin.engine.parts import bare_model

@@ -18,11 +18,11 @@ from retina_plugin.engine.parts import bare_model
 from retina_plugin.engine.seeded_batches import derive_seed, seed_host
 from retina_plugin.errors import UserError
 from retina_plugin.models.assigner import reads_predictions
+from retina_plugin.models.fast.fallback import overrides
+from retina_plugin.models.fast.stock_steps import STEPS
 from retina_plugin.models.prior import COUNTED, settle_prior, stored_prior
-from retina_plugin.models.stepping_aside import overrides
-from retina_plugin.models.stock_steps import STEPS
 from retina_plugin.models.targets.building import build_targets
-from retina_plugin.ops.aligned import Predictions
+from retina_plugin.ops.extra.aligned import Predictions
 from retina_plugin.ops.matching import AnchorState
 
 

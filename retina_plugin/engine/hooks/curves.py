@@ -12,9 +12,9 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from retina_plugin.compat.late_scalars import catch_up, when_read
-from retina_plugin.drawing.plots import save_figure
 from retina_plugin.engine.hooks.best_model import flat_metrics, metric_named
 from retina_plugin.errors import UserError
+from retina_plugin.evaluation.plots import save_figure
 from retina_plugin.files import write_json
 from retina_plugin.outputs import CURVES
 

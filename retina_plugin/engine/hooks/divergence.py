@@ -15,7 +15,7 @@ from torch import Tensor
 from retina_plugin.engine.optim import not_finite, on_any_rank
 from retina_plugin.engine.parts import hooks_of
 from retina_plugin.errors import UserError
-from retina_plugin.ops.paths import takes_gpu_path
+from retina_plugin.ops.fast.paths import takes_gpu_path
 
 
 class Diverged(UserError):

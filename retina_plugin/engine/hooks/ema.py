@@ -12,8 +12,8 @@ from mmengine.model import ExponentialMovingAverage, MomentumAnnealingEMA, Stoch
 from mmengine.runner import Runner
 from torch import Tensor
 
-from retina_plugin.models.stepping_aside import overrides, remembered
-from retina_plugin.ops.paths import takes_gpu_path
+from retina_plugin.models.fast.fallback import overrides, remembered
+from retina_plugin.ops.fast.paths import takes_gpu_path
 
 for _kind in (ExponentialMovingAverage, MomentumAnnealingEMA, ExpMomentumEMA):
     remembered(_kind)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.engine.parts import bare_model
-from retina_plugin.models.stepping_aside import foreign_methods, steps_aside
+from retina_plugin.models.fast.fallback import foreign_methods, steps_aside
 
 
 @HOOKS.register_module()

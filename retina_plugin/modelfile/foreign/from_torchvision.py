@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from retina_plugin.imaging.input import Input
 from retina_plugin.modelfile.foreign.makers import Maker
 from retina_plugin.modelfile.foreign.shapes import config_from_shapes
+from retina_plugin.runtime.images.input import Input
 
 _EPSILON = 1e-5  # Batch norm's default.
 _NEGLIGIBLE = 1e-4  # As a share of a variance.

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from mmengine.logging import print_log
 from torch import Tensor
 
-from retina_plugin.annotations.text import tidy_name
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.lookup import set_class_count
+from retina_plugin.data.labels.text import tidy_name
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath
 from retina_plugin.modelfile import stored_config
@@ -68,7 +68,7 @@ def convert(
     config: StrPath | None = None,
     made_with: str | None = None,
 ) -> Converted:
-    """Read another library's checkpoint. `made_with` is one of `makers.MAKERS`, if it is known.
+    """Read another library's checkpoint. `made_with` is one of `MAKERS`, if it is known.
 
     Raises:
         UserError: It is not a RetinaNet that can be told from the file, or `classes` don't fit.

@@ -12,12 +12,6 @@ from retina_plugin.compat.hub_weights import settings_beside
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.foreign import public
 
-MAKERS = {
-    'torchvision-coco': 'retinanet_resnet50_fpn(weights=COCO_V1), even with a new head',
-    'torchvision-imagenet': 'retinanet_resnet50_fpn(num_classes=N), with no weights named',
-    'deepforest-1': 'DeepForest 1, or DeepForest 2 with model.name set to None',
-    'deepforest-2': 'DeepForest 2, starting from a published model as it does by default',
-}
 _WITH_EPSILON = ('torchvision-imagenet', 'deepforest-2')
 
 

@@ -13,8 +13,8 @@ from mmdet.models.task_modules.prior_generators import anchor_inside_flags
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
-from retina_plugin.models.stepping_aside import foreign_code, steps_aside
-from retina_plugin.ops.canvas import Canvas
+from retina_plugin.models.fast.fallback import foreign_code, steps_aside
+from retina_plugin.ops.fast.canvas import Canvas
 from retina_plugin.ops.focal import Levels
 from retina_plugin.ops.matching import Anchors
 

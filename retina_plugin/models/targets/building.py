@@ -12,17 +12,17 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from retina_plugin.models.assigner import IgnoreStateAssigner
-from retina_plugin.models.guards import require
-from retina_plugin.models.protocol import Head
-from retina_plugin.models.stepping_aside import overrides, remembered, steps_aside
+from retina_plugin.models.fast.fallback import overrides, remembered, steps_aside
+from retina_plugin.models.fast.guards import require
 from retina_plugin.models.targets.anchor_cache import Grid
+from retina_plugin.models.targets.protocol import Head
 from retina_plugin.models.targets.truth import Truth, truth_of
-from retina_plugin.ops.aligned import Predictions
-from retina_plugin.ops.canvas import Canvas
-from retina_plugin.ops.constants import constant
+from retina_plugin.ops.extra.aligned import Predictions
+from retina_plugin.ops.fast.canvas import Canvas
+from retina_plugin.ops.fast.constants import constant
+from retina_plugin.ops.fast.paths import takes_gpu_path
 from retina_plugin.ops.focal import Levels
 from retina_plugin.ops.matching import AnchorState, Rules, match
-from retina_plugin.ops.paths import takes_gpu_path
 
 remembered(PseudoSampler)
 

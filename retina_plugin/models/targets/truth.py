@@ -8,9 +8,9 @@ from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from retina_plugin.models.protocol import Head
 from retina_plugin.models.targets.anchor_cache import Grid
-from retina_plugin.ops.constants import constant
+from retina_plugin.models.targets.protocol import Head
+from retina_plugin.ops.fast.constants import constant
 from retina_plugin.ops.matching import Padded
 
 

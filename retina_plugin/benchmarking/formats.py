@@ -1,0 +1,76 @@
+"""A table as Markdown, CSV and LaTeX. A row's name stays text in each."""
+
+import re
+from typing import Any
+
+from retina_plugin.benchmarking.table import Table
+from retina_plugin.spreadsheets import csv_line
+
+# An underscore inside a word is no mark-up.
+_MARKDOWN = re.compile(r'[\\|<>*`\[\]&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-]')
+_LATEX = {
+    **{sign: f'\\{sign}' for sign in '#$%&_{}'},
+    '\\': r'\textbackslash{}',
+    '^': r'\textasciicircum{}',
+    '~': r'\textasciitilde{}',
+    '<': r'\textless{}',
+    '>': r'\textgreater{}',
+    '|': r'\textbar{}',
+    '±': r'$\pm$',
+    # A line's end would take these as its arguments.
+    '[': '{[}',
+    '*': '{*}',
+}
+
+
+def _one_line(text: str) -> str:
+    return ' '.join(text.split())
+
+
+def _markdown_text(text: str) -> str:
+    return _MARKDOWN.sub(r'\\\g<0>', _one_line(text))
+
+
+def _latex_text(text: str) -> str:
+    return re.sub('-(?=-)', '-{}', _one_line(text).translate(str.maketrans(_LATEX)))
+
+
+def markdown(table: Table) -> str:
+    """The table, its notes, and why any row failed."""
+    titles, *rows = ([*map(_markdown_text, line)] for line in table.cells())
+    lines = [f'| {" | ".join(line)} |' for line in (titles, ['---'] * len(titles), *rows)]
+    failures = [f'\n{_markdown_text(each)}' for each in table.failures()]
+    return '\n'.join([*lines, '', *map(_markdown_text, table.notes()), *failures])
+
+
+def latex(table: Table) -> str:
+    """A floating table, with the notes as its caption."""
+    titles, *rows = (' & '.join(map(_latex_text, line)) + r' \\' for line in table.cells())
+    alignment = ''.join('l' if column.digits is None else 'r' for column in table.columns)
+    lines = [
+        r'% Needs \usepackage{booktabs}.',
+        r'\begin{table*}',
+        r'\centering\small',
+        rf'\caption{{{_latex_text(" ".join(table.notes()))}}}',
+        rf'\begin{{tabular}}{{{alignment}}}',
+        *[r'\toprule', titles, r'\midrule', *rows, r'\bottomrule'],
+        r'\end{tabular}',
+        r'\end{table*}',
+    ]
+    return '\n'.join(lines)
+
+
+def csv(table: Table) -> bytes:
+    """Numbers stay numbers, so a spread has a column of its own. Each row carries the notes."""
+    columns: dict[str, list[Any]] = {}
+    for column in table.columns:
+        if column.digits is None:
+            columns[column.title] = [*map(column.text, table.rows)]
+            continue
+        pairs = zip(*map(column.numbers, table.rows))
+        for title, values in zip((column.title, f'{column.title} std'), pairs):
+            if any(value is not None for value in values):
+                columns[title] = [value and round(value, column.digits + 3) for value in values]
+    columns['notes'] = [' '.join(table.notes())] * len(table.rows)
+    # Excel knows UTF-8 by this mark.
+    return '\ufeff'.encode() + b''.join(map(csv_line, [[*columns], *zip(*columns.values())]))

@@ -1,1 +1,0 @@
-"""Flags in, and an exit status out."""

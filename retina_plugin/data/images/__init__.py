@@ -1,0 +1,1 @@
+"""What is measured in the images of a data set."""

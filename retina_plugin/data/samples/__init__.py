@@ -1,0 +1,1 @@
+"""What a model trains on: the datasets, augmentation and windows."""

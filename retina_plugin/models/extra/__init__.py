@@ -1,0 +1,1 @@
+"""Optional backbones, detectors and losses that are not in the paper."""

@@ -1,0 +1,131 @@
+"""Taking a batch to a GPU in a few copies, none of which makes the host wait."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from mmdet.models import DetDataPreprocessor
+from mmdet.registry import MODELS
+from mmdet.structures.bbox import BaseBoxes
+from mmengine.model import ImgDataPreprocessor
+from mmengine.structures import BaseDataElement
+from torch import Tensor
+
+from retina_plugin.models.fast.fallback import (
+    is_traced,
+    overrides,
+    overrides_behind,
+    remembered,
+    steps_aside,
+)
+from retina_plugin.ops.fast.paths import takes_gpu_path
+
+
+class _WholeBatch(ImgDataPreprocessor):
+    """The half that moves, normalises and pads. `DetDataPreprocessor` calls it first."""
+
+    def forward(self, data: dict, training: bool = False) -> Any:
+        covered = takes_gpu_path(self.device) and not is_traced() and _is_plain(data)
+        changes = overrides(self, 'cast_data'), overrides_behind(self, _WholeBatch, 'forward')
+        if not covered or steps_aside(self, 'Moving a batch whole', chain(*changes)):
+            return super().forward(data, training)
+        images, samples = data['inputs'], data.get('data_samples')
+        sizes = np.array([image.shape[1:] for image in images])
+        size = (-(-sizes.max(axis=0) // self.pad_size_divisor) * self.pad_size_divisor).tolist()
+        staged = _staging((len(images), 3, *size), images[0].dtype, self.device)
+        for place, image in zip(staged, images):
+            place[:, : image.shape[1], : image.shape[2]].copy_(image)
+        # For each image, the rows and the columns that are padding.
+        beyond = [torch.from_numpy(np.arange(size[i]) >= sizes[:, i, None]) for i in (0, 1)]
+        beyond = beyond if (sizes != size).any() else []
+        moved = _all_sent([*beyond, *_tensors(samples or [])], self.device)
+
+        pixels = _sent(staged, self.device)
+        pixels = (pixels.flip(1) if self._channel_conversion else pixels).float()
+        if self._enable_normalize:
+            pixels.sub_(self.mean).div_(self.std)
+        if beyond:
+            below, beside = (moved[id(each)] for each in beyond)
+            pixels.masked_fill_(below[:, None, :, None] | beside[:, None, None], self.pad_value)
+        samples = samples and [_rebuilt(sample, moved, self.device) for sample in samples]
+        return {'inputs': pixels, 'data_samples': samples}
+
+
+@MODELS.register_module()
+@remembered
+class BatchedDetDataPreprocessor(DetDataPreprocessor, _WholeBatch):
+    """`DetDataPreprocessor`, with its keys and results.
+
+    On a GPU it gathers a batch in pinned memory, and normalises it whole. The loader needs no
+    `pin_memory`. Anything but a list of three-channel images goes stock's way.
+    """
+
+
+def _is_plain(data: dict) -> bool:
+    images = data['inputs']
+    return (
+        data.keys() <= {'inputs', 'data_samples'}
+        and isinstance(data.get('data_samples') or [], list)
+        and isinstance(images, list)
+        and all(_is_on_host(each) and each.dim() == 3 and len(each) == 3 for each in images)
+        and len({each.dtype for each in images}) == 1
+    )
+
+
+def _is_on_host(value: Any) -> bool:
+    dense = type(value) is Tensor and value.layout == torch.strided
+    return dense and value.is_cpu and not value.requires_grad
+
+
+def _moves_like(value: Any, kind: Any) -> bool:
+    return isinstance(value, kind) and type(value).to is kind.to
+
+
+def _staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Torch keeps freed pinned memory, and hands it out again only once its copies have ended.
+    return torch.empty(shape, dtype=dtype, device='cpu', pin_memory=device.type == 'cuda')
+
+
+def _sent(staged: Tensor, device: torch.device) -> Tensor:
+    return staged.to(device, non_blocking=device.type == 'cuda')
+
+
+def _all_sent(tensors: list[Tensor], device: torch.device) -> dict[int, Tensor]:
+    """Each tensor on the device, by the original's id, in one copy for each dtype."""
+    by_dtype, moved = defaultdict(list), {}
+    for tensor in tensors:
+        by_dtype[tensor.dtype].append(tensor)
+    for dtype, group in by_dtype.items():
+        lengths = [each.numel() for each in group]
+        staged = _staging([sum(lengths)], dtype, device)
+        torch.cat([each.flatten() for each in group], out=staged)
+        # `data` gives each piece a version of its own, so that it can be changed in place.
+        for each, piece in zip(group, _sent(staged, device).split(lengths)):
+            moved[id(each)] = piece.view(each.shape).data
+    return moved
+
+
+def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if _moves_like(value, BaseDataElement):
+            yield from _tensors(value.values())
+        elif _moves_like(value, BaseBoxes):
+            yield from _tensors([value.tensor])
+        elif _is_on_host(value):
+            yield value
+
+
+def _rebuilt(value: Any, moved: dict[int, Tensor], device: torch.device) -> Any:
+    """What `value.to(device)` would give, from tensors that have been moved already."""
+    if _moves_like(value, BaseDataElement):
+        copy = value.new()
+        copy.set_data({key: _rebuilt(part, moved, device) for key, part in value.items()})
+        return copy
+    if _moves_like(value, BaseBoxes):
+        return type(value)(_rebuilt(value.tensor, moved, device), clone=False)
+    if id(value) in moved:
+        return moved[id(value)]
+    return value.to(device) if hasattr(value, 'to') else value

@@ -1,0 +1,1 @@
+"""Formulas of optional methods that are not in the paper."""

@@ -1,0 +1,1 @@
+"""Faster versions of the formulas one folder up, each tested against its original."""

@@ -1,0 +1,152 @@
+"""Joining what is found in an image's overlapping tiles.
+
+Plain NMS can't do it. A tile that cuts an object sees a fragment, whose IoU with the whole box is
+low, and an object wider than the overlap is whole in no tile. So two tiles' boxes are compared only
+within the part of the image that both tiles see.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision.ops import box_iou
+
+from retina_plugin.runtime.boxes import Boxes
+
+SAME_PART = 0.5  # IoU, within what both tiles see.
+# Boxes of two classes are one object above this IoU. A rider and a bicycle overlap less.
+SAME_OBJECT = 0.7
+_STRIP = 256  # Boxes compared at once.
+_EDGE = 0.02  # A box is taken as cut within this share of a tile's size from its edge.
+
+
+def merge(tiles: Sequence[Boxes], windows: np.ndarray) -> Boxes:
+    """One box for each object and class, best first, in the image's pixels, from each tile's."""
+    owner = np.repeat(np.arange(len(tiles)), [len(each) for each in tiles])
+    columns = zip(*((each.boxes, each.scores, each.labels) for each in tiles))
+    boxes, scores, labels = map(np.concatenate, columns)
+    boxes = boxes + windows[owner][:, [0, 1, 0, 1]]
+    links, interiors = _links(Boxes(boxes, scores, labels), owner, windows), _interiors(windows)
+    whole = _within(boxes, interiors[owner])
+    kept = np.ones(len(boxes), bool)
+    for group in map(np.array, groups(links, owner, np.flatnonzero(~whole))):
+        kept[group] = False
+        # Parts that were taken for different classes each get all of the object.
+        extent = np.r_[boxes[group, :2].min(axis=0), boxes[group, 2:].max(axis=0)]
+        for label in set(labels[group].tolist()):
+            rows, box = group[labels[group] == label], extent
+            if whole[rows].any():
+                rows = rows[whole[rows]]
+                box = np.average(boxes[rows], axis=0, weights=scores[rows])
+            elif np.delete(_within(extent, interiors), owner[rows]).any():
+                continue  # Another tile had all of this in view, and found no such object.
+            leader = rows[scores[rows].argmax()]
+            boxes[leader], kept[leader] = box, True
+    rows = np.flatnonzero(kept)
+    merged = Boxes(boxes.astype(np.float32), scores, labels, capped=any(t.capped for t in tiles))
+    return merged.select(rows[np.argsort(-scores[rows], kind='stable')])
+
+
+def same_object(nms: Mapping[str, Any], multi_label: bool = False) -> float:
+    """The IoU above which boxes of two classes are one object, for a `test_cfg.nms`."""
+    iou = nms.get('iou_threshold', 0)
+    if nms.get('class_agnostic') and nms.get('type') != 'soft_nms':
+        return iou
+    return 1.0 if multi_label else max(SAME_OBJECT, iou)
+
+
+def best_class_only(found: Boxes, iou: float, hiding: np.ndarray | None = None) -> np.ndarray:
+    """(N,) False for each box that overlaps an earlier kept one of another class by over `iou`.
+
+    Args:
+        hiding: (N,) bool, the only boxes that can hide another.
+    """
+    labels, kept = found.labels, np.ones(len(found), bool)
+    if iou >= 1 or len(np.unique(labels)) < 2:
+        return kept
+    rows = np.flatnonzero(kept if hiding is None else hiding)
+    winners, losers, _ = overlaps(found.boxes[rows], found.boxes, iou)
+    winners = rows[winners]
+    rivals = (labels[winners] != labels[losers]) & (winners < losers)
+    for winner, loser in zip(winners[rivals].tolist(), losers[rivals].tolist()):
+        kept[loser] &= not kept[winner]
+    return kept
+
+
+def overlaps(first: np.ndarray, second: np.ndarray, iou: float) -> tuple[np.ndarray, ...]:
+    """The pairs of (N, 4) and (M, 4) boxes with an IoU over `iou`: both rows, in order, and it."""
+    parts = [(np.empty(0, int), np.empty(0, int), np.empty(0, np.float32))]
+    for rows, near in _strips(first, second):
+        table = box_iou(torch.from_numpy(first[rows]), torch.from_numpy(second[near])).numpy()
+        i, j = np.nonzero(table > iou)
+        parts.append((rows[i], near[j], table[i, j]))
+    columns = list(map(np.concatenate, zip(*parts)))
+    order = np.lexsort((columns[1], columns[0]))
+    return tuple(column[order] for column in columns)
+
+
+def _strips(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some rows of `first`, and those of `second` that they may touch. A crowd's table is huge."""
+    order = np.argsort(first[:, 0])
+    for start in range(0, len(order), _STRIP):
+        rows = order[start : start + _STRIP]
+        left, right = first[rows, 0].min(), first[rows, 2].max()
+        yield rows, np.flatnonzero((second[:, 2] >= left) & (second[:, 0] <= right))
+
+
+def _interiors(windows: np.ndarray) -> np.ndarray:
+    """The part of each tile where a box is not cut. The image's own edge cuts nothing."""
+    inward = np.array([1, 1, -1, -1])
+    border = np.r_[windows[:, :2].min(axis=0), windows[:, 2:].max(axis=0)]
+    margin = _EDGE * (windows[:, 2:] - windows[:, :2]).max()
+    return windows + inward * np.where(windows == border, -np.inf, margin)
+
+
+def _within(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    fits = (boxes[..., :2] >= regions[..., :2]) & (boxes[..., 2:] <= regions[..., 2:])
+    return fits[..., 0] & fits[..., 1]
+
+
+def _links(found: Boxes, owner: np.ndarray, windows: np.ndarray) -> list[list[int]]:
+    """Pairs of rows, from two tiles, that may be one object: those of a class, then the surest."""
+    starts = np.searchsorted(owner, np.arange(len(windows) + 1))
+    rows = [np.arange(*ends) for ends in itertools.pairwise(starts)]
+    pairs, sureness = [np.empty((0, 2), int)], [np.empty(0)]
+    for tile, own in enumerate(rows):
+        low = np.maximum(windows[tile, :2], windows[:tile, :2])
+        high = np.minimum(windows[tile, 2:], windows[:tile, 2:])
+        for other in np.flatnonzero((low < high).all(axis=1) & bool(len(own))):
+            shared = np.tile(low[other], 2), np.tile(high[other], 2)
+            (mine, my_parts), (theirs, their_parts) = (
+                _parts(found.boxes, each, shared) for each in (own, rows[other])
+            )
+            i, j, iou = overlaps(my_parts, their_parts, SAME_PART)
+            same = found.labels[mine[i]] == found.labels[theirs[j]]
+            linked = same | (iou > SAME_OBJECT)
+            pairs.append(np.c_[mine[i], theirs[j]][linked])
+            sureness.append((iou * found.scores[mine[i]] * found.scores[theirs[j]] + same)[linked])
+    return np.concatenate(pairs)[np.argsort(np.concatenate(sureness), kind='stable')[::-1]].tolist()
+
+
+def _parts(
+    boxes: np.ndarray, rows: np.ndarray, shared: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose boxes reach into the shared area, and what they cover of it."""
+    parts = boxes[rows].clip(*shared)
+    reach = (parts[:, 2:] > parts[:, :2]).all(axis=1)
+    return rows[reach], parts[reach]
+
+
+def groups(links: list[list[int]], owner: np.ndarray, cut: np.ndarray) -> list[list[int]]:
+    """Group the rows that are linked or cut. Two boxes that one tile told apart never join."""
+    group_of = {row: row for row in itertools.chain(cut.tolist(), *links)}
+    members = {row: [row] for row in group_of}
+    for first, second in links:
+        kept, joined = group_of[first], group_of[second]
+        if set(owner[members[kept]]).isdisjoint(owner[members[joined]]):
+            for row in members.pop(joined):
+                group_of[row] = kept
+                members[kept].append(row)
+    return list(members.values())

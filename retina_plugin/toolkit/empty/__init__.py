@@ -1,0 +1,1 @@
+"""Images that show none of the classes: learning from them, and counting false alarms."""

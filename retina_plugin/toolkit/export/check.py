@@ -1,0 +1,181 @@
+"""Holding an exported graph, run by ONNX Runtime, to the PyTorch model.
+
+Two correct runtimes round differently, so they break near-ties differently, and from there NMS
+keeps other boxes. Comparing the two lists of detections would therefore fail good files. The check
+asks instead what must hold however ties fall.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from retina_plugin.errors import UserError
+from retina_plugin.runtime.boxes import Boxes
+from retina_plugin.runtime.decoding import Decoding
+from retina_plugin.runtime.merging import overlaps
+from retina_plugin.runtime.path import Rules, detect
+from retina_plugin.toolkit.export.decode_graph import TOP_K
+from retina_plugin.toolkit.export.graph import CANDIDATES, MIN_SCORE, describe_outputs
+from retina_plugin.toolkit.predict.onnx_network import (
+    OUTPUTS,
+    OnnxNetwork,
+    open_session,
+    require,
+    run_session,
+)
+from retina_plugin.toolkit.predict.pixels import open_image
+from retina_plugin.toolkit.predict.settings import Settings
+from retina_plugin.toolkit.predict.torch_network import TorchNetwork
+from retina_plugin.toolkit.predict.view import Viewer
+
+# (images, height, width). Neither is the traced size. The second is a multiple of the stride, and
+# takes several of a transformer's windows.
+_PROBES = ((2, 150, 203), (1, 608, 96))
+_PIXELS = 0.05  # How far a box's side may be from PyTorch's.
+_RELATIVE = 0.002  # And a score, as a share of it,
+_SMALL_SCORE = 0.005  # after this is added: ONNX Runtime's sigmoid is rough near 0.
+_IOU = 1e-4
+_ALL = 2**31
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How many boxes were compared, and the largest differences."""
+
+    boxes: int
+    pixels: float
+    score: float
+
+
+def check_graph(file: bytes, network: TorchNetwork, settings: Settings) -> Agreement:
+    """Run both on seeded images of several sizes, or of the one that the graph takes.
+
+    Raises:
+        UserError: They differ.
+    """
+    exported = OnnxNetwork('The exported graph', 'cpu', file)
+    opened = open_session(_opened_up(file), 'cpu') if settings.has_nms else exported.session
+    decoding = replace(settings.decoding, min_score=-1)
+    rng = np.random.default_rng(0)
+    gaps: list[np.ndarray] = []
+    for count, height, width in [(1, *exported.shape)] if exported.shape else _PROBES:
+        images = [_probe(rng, height, width) for _ in range(count)]
+        candidates = run_session(opened, images, CANDIDATES if settings.has_nms else OUTPUTS)
+        best, every = network(images, decoding), network(images, replace(decoding, per_level=_ALL))
+        if decoding.per_level > TOP_K:
+            best = [each.best_first().select(slice(decoding.per_level)) for each in best]
+        gaps += map(_check_candidates, candidates, best, every)
+        if settings.has_nms:
+            results = run_session(opened, images)
+            for before, after in zip(candidates, results):
+                _check_nms(before, after, decoding)
+        else:
+            results = candidates
+        _check_path(exported, images, results, settings)
+    gap = np.concatenate(gaps)
+    return Agreement(len(gap), float(gap[:, :4].max()), float(gap[:, 4].max()))
+
+
+def _check_path(
+    exported: OnnxNetwork, images: list[np.ndarray], outputs: list[Boxes], settings: Settings
+) -> None:
+    """The file, opened and run as `predict` does it, must give what these outputs come to."""
+    stored, decoding = exported.settings.decoding, settings.decoding
+    # With NMS inside, it is for the graph alone to drop low scores.
+    stored = replace(stored, min_score=-1) if settings.has_nms else stored
+    look = Viewer(exported, stored, batch_size=len(images))
+    found = detect(map(open_image, images), look, Rules(view_cap=stored.max_detections))
+    for image, output, (real, _) in zip(images, outputs, found, strict=True):
+        wanted = output.select(output.scores > decoding.min_score)
+        wanted = wanted.cut_to(image.shape[1::-1]) if exported.shape else wanted
+        wanted = wanted if settings.has_nms else decoding.suppress(wanted)
+        same = np.array_equal(real.boxes, wanted.boxes[: decoding.max_detections])
+        _expect(same, 'the lowest score kept' if settings.has_nms else 'the detections')
+
+
+def _probe(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
+    patches = rng.integers(0, 224, (height // 24 + 1, width // 24 + 1, 3))
+    patches = patches.repeat(24, axis=0).repeat(24, axis=1)[:height, :width]
+    return (patches + rng.integers(0, 32, patches.shape)).astype(np.uint8)
+
+
+def _opened_up(file: bytes) -> bytes:
+    """A copy that shows its candidates and keeps any score, so that NMS has work to do."""
+    onnx = require('onnx', 'An ONNX file')
+    proto = onnx.load_from_string(file)
+    proto.graph.output.extend(describe_outputs(CANDIDATES, None))
+    for constant in proto.graph.initializer:
+        if constant.name == MIN_SCORE:
+            constant.CopyFrom(onnx.numpy_helper.from_array(np.zeros(1, np.float32), MIN_SCORE))
+    return proto.SerializeToString()
+
+
+def _check_candidates(ours: Boxes, best: Boxes, every: Boxes) -> np.ndarray:
+    """Our scores must be PyTorch's best, and each box one of its own. Gives (N, 5) gaps."""
+    if not len(best) or not np.isfinite(every.boxes).all():
+        raise UserError("The model's output is not finite, so its weights are damaged.")
+    _expect(len(ours) == len(best), 'the number of candidates')
+    _expect(np.isfinite(ours.boxes).all(), 'the boxes')
+    ranked = _score_units(np.sort(ours.scores)) - _score_units(np.sort(best.scores))
+    _expect(np.abs(ranked).max() <= 1, 'the scores')
+    gaps = []
+    for label in np.unique(ours.labels):
+        mine, theirs = ours.select(ours.labels == label), every.select(every.labels == label)
+        _expect(len(theirs) > 0, 'the labels')
+        distance, nearest = KDTree(_points(theirs)).query(_points(mine), p=np.inf)
+        _expect(bool(distance.max() <= 1), 'the boxes')
+        twins = theirs.select(nearest)
+        gaps.append(np.abs(np.c_[mine.boxes - twins.boxes, mine.scores - twins.scores]))
+    return np.concatenate(gaps)
+
+
+def _score_units(scores: np.ndarray) -> np.ndarray:
+    return np.log(scores + _SMALL_SCORE) / _RELATIVE
+
+
+def _points(found: Boxes) -> np.ndarray:
+    """(N, 5) box and score, in units of what each may differ by."""
+    return np.c_[found.boxes / _PIXELS, _score_units(found.scores)]
+
+
+def _check_nms(before: Boxes, after: Boxes, decoding: Decoding) -> None:
+    """What is kept must not overlap, and what is dropped must overlap something as good."""
+    before = before.select(before.scores > 0).longer_than(decoding.min_size)
+    rows = {tuple(row) for row in np.c_[before.boxes, before.scores, before.labels]}
+    kept = np.c_[after.boxes, after.scores, after.labels]
+    _expect(all(tuple(row) in rows for row in kept), 'the boxes that NMS returns')
+    _expect(bool((np.diff(after.scores) <= 0).all()), 'the order of detections')
+    assert decoding.iou is not None
+    first, second = _rivals(after, after, decoding.iou + _IOU, decoding)
+    _expect((first == second).all(), 'the boxes that NMS keeps')
+    if len(after) == decoding.max_detections:
+        before = before.select(before.scores > after.scores[-1])
+    # Two boxes with no area have no IoU, and either may or may not drop the other.
+    before = before.longer_than(0)
+    first, second = _rivals(before, after, min(decoding.iou, 1) - _IOU, decoding)
+    covered = np.unique(first[before.scores[first] <= after.scores[second]])
+    _expect(len(covered) == len(before), 'the boxes that NMS drops')
+
+
+def _rivals(
+    first: Boxes, second: Boxes, iou: float, decoding: Decoding
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the pairs that NMS compares, and that overlap by more than `iou`."""
+    groups = [each.labels * (not decoding.class_agnostic) for each in (first, second)]
+    pairs = [np.empty((2, 0), int)]
+    for group in np.unique(groups[0]):
+        mine, theirs = (np.flatnonzero(each == group) for each in groups)
+        i, j, _ = overlaps(first.boxes[mine], second.boxes[theirs], iou)
+        pairs.append(np.stack([mine[i], theirs[j]]))
+    rows, columns = np.concatenate(pairs, axis=1)
+    return rows, columns
+
+
+def _expect(holds: Any, what: str) -> None:
+    if not holds:
+        raise UserError(
+            f'ONNX Runtime and PyTorch disagree on {what}, so no file was written. Some part of '
+            'this model does not export for every image size.'
+        )

@@ -1,0 +1,101 @@
+"""Turning a float graph into one that computes with 8-bit integers."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from retina_plugin.optional import require
+from retina_plugin.toolkit.predict.onnx_network import INPUT, as_batch
+
+# These give the scores and the box deltas, which 256 steps would round into ties and loose boxes.
+_FLOAT_CONVS = ('/retina_cls', '/retina_reg')
+# How many leading inputs of each operator must already be integers for it to work on them.
+_FOLLOWERS = {'Relu': 1, 'MaxPool': 1, 'Resize': 1, 'Add': 2}
+# An x86 processor without VNNI adds pairs of uint8 x int8 products in 16 bits, and clips the sum.
+# Weights within +-64 keep it under 2 * 255 * 64, so every processor gives the same answer.
+_WEIGHTS: dict[str, Any] = dict(per_channel=True, reduce_range=True)
+_STEPS = 64
+
+
+def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
+    """The INT8 graph. Each feature map's range is the widest that it has on the (H, W, 3) images.
+
+    It keeps the float graph's inputs, outputs and metadata.
+    """
+    onnx = require('onnx', 'An ONNX file')
+    tools = require('onnxruntime.quantization', 'An ONNX file')
+    proto = onnx.load_from_string(file)
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    _inline_copies(proto.graph)
+    integer_nodes = _integer_nodes(proto.graph)
+    _round_kernels(proto.graph, integer_nodes)
+    # The exporter has folded the batch norms already. Unmarked, the graph would draw a warning.
+    tools.quant_utils.add_pre_process_metadata(proto)
+    feeds = ({INPUT: as_batch([image])} for image in images)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, 'model.onnx')
+        onnx.save(proto, path)
+        tools.quantize_static(
+            path,
+            path,
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            op_types_to_quantize=['Conv', *_FOLLOWERS],
+            nodes_to_quantize=integer_nodes,
+            activation_type=tools.QuantType.QUInt8,
+            **_WEIGHTS,
+        )
+        if any(node.op_type == 'MatMul' for node in proto.graph.node):
+            # A transformer's tokens have rare huge values, so their range is found at each run.
+            tools.quantize_dynamic(path, path, op_types_to_quantize=['MatMul'], **_WEIGHTS)
+        proto = onnx.load(path)
+    onnx.helper.set_model_props(proto, metadata)
+    return proto.SerializeToString()
+
+
+def rounded(weight: np.ndarray) -> np.ndarray:
+    """An (out, in, H, W) weight on the quantiser's steps, with each H x W kernel's sum kept.
+
+    Neighbouring cells are much alike, so an error in the sum costs far more than one in a value.
+    """
+    kernels = weight.reshape(*weight.shape[:2], -1).astype(np.float64)
+    step = np.abs(kernels).max(axis=(1, 2), keepdims=True).clip(min=1e-30) / _STEPS
+    whole, rest = np.divmod(kernels / step, 1)
+    goes_up = (-rest).argsort().argsort() < rest.sum(axis=2, keepdims=True).round()
+    return ((whole + goes_up) * step).reshape(weight.shape).astype(weight.dtype)
+
+
+def _round_kernels(graph: Any, nodes: list[str]) -> None:
+    arrays = require('onnx', 'An ONNX file').numpy_helper
+    names = {each.input[1] for each in graph.node if each.op_type == 'Conv' and each.name in nodes}
+    for each in graph.initializer:
+        if each.name in names:
+            each.CopyFrom(arrays.from_array(rounded(arrays.to_array(each)), each.name))
+
+
+def _inline_copies(graph: Any) -> None:
+    """The exporter stores equal weights once, and the quantiser would skip the layers that copy."""
+    weights = {each.name for each in graph.initializer}
+    copies = [
+        each for each in graph.node if each.op_type == 'Identity' and each.input[0] in weights
+    ]
+    source = {each.output[0]: each.input[0] for each in copies}
+    for node in copies:
+        graph.node.remove(node)
+    for node in graph.node:
+        node.input[:] = [source.get(name, name) for name in node.input]
+
+
+def _integer_nodes(graph: Any) -> list[str]:
+    """The convolutions and the simple steps between them. Norms and decoding stay float."""
+    names, integers = [], set[str]()
+    for node in graph.node:
+        is_conv = node.op_type == 'Conv' and not any(part in node.name for part in _FLOAT_CONVS)
+        needed = node.input[: _FOLLOWERS.get(node.op_type, 0)]
+        if is_conv or (needed and integers.issuperset(needed)):
+            names.append(node.name)
+            integers.update(node.output)
+    return names

@@ -1,0 +1,1 @@
+"""A model's detections as labels for a person to correct."""

@@ -1,0 +1,1 @@
+"""Detections as places on the Earth."""

@@ -1,0 +1,67 @@
+"""Scoring an exported file on a data set."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from mmdet.registry import DATASETS
+from mmengine import ConfigDict
+from mmengine.evaluator import Evaluator
+from mmengine.registry import DefaultScope
+
+from retina_plugin.config.lookup import inner_datasets
+from retina_plugin.evaluation.budget import room_in
+from retina_plugin.evaluation.metric import retina_metrics
+from retina_plugin.progress import progress
+from retina_plugin.runtime.cap import COCO_CAP
+from retina_plugin.runtime.images.raster import open_raster
+from retina_plugin.toolkit.predict.detector import Detector
+
+LOADING = [dict(type='LoadImageFromFile')]
+
+
+def build_dataset(dataset_cfg: Mapping[str, Any], classes: Sequence[str]) -> Any:
+    """The data set, labelled with `classes`. It only lists: the detector reads the images."""
+    config = ConfigDict(ConfigDict(dataset_cfg).to_dict())
+    for each in inner_datasets(config):
+        each.update(metainfo=dict(classes=tuple(classes)), test_mode=True)
+        each['pipeline'] = each.get('pipeline', [])[:1]
+    with DefaultScope.overwrite_default_scope('mmdet'):
+        return DATASETS.build(config)
+
+
+def score_dataset(
+    detector: Detector, dataset: Any, evaluator: Evaluator, cap: int | None = None
+) -> dict[str, Any]:
+    """The evaluator's figures, for a detector whose threshold is 'all'.
+
+    Args:
+        cap: The most boxes for an image or a tile. By default, what suits the data.
+    """
+    evaluator.dataset_meta = dict(dataset.metainfo, reading=detector.input.given())
+    for metric in retina_metrics(evaluator):
+        metric.stored_thresholds, metric.nms = detector.sure, detector.nms
+    cap = cap or (retina_metrics(evaluator) and room_in(dataset)) or COCO_CAP
+    detector.rules = replace(detector.rules, view_cap=min(cap, detector.max_detections))
+    for index in progress('Scoring', range(len(dataset))):
+        info = dataset.get_data_info(index)
+        size = info['width'], info['height']
+        region = info.get('region', (0, 0, *size))
+        raster = open_raster(info['img_path'], detector.input, size).within(region)
+        found = next(detector.stream([raster])).moved(*region[:2])
+        sample = dict(info, ori_shape=size[::-1], capped=found.capped, **_packed(info))
+        evaluator.process([dict(sample, pred_instances=found.as_instances().to_dict())])
+    return evaluator.evaluate(len(dataset))
+
+
+def _packed(info: Mapping[str, Any]) -> dict[str, Any]:
+    """An image's labels as `PackDetInputs` gives them, which is how stock metrics take them."""
+    packed = {}
+    for key, ignored in (('gt_instances', False), ('ignored_instances', True)):
+        some = [one for one in info.get('instances', ()) if bool(one.get('ignore_flag')) == ignored]
+        packed[key] = dict(
+            bboxes=torch.tensor([one['bbox'] for one in some], dtype=torch.float32).reshape(-1, 4),
+            labels=torch.tensor([one['bbox_label'] for one in some], dtype=torch.long),
+        )
+    return packed

@@ -1,0 +1,1 @@
+"""Learning from a more accurate model, on labelled and unlabelled images."""

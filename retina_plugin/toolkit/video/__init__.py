@@ -1,0 +1,1 @@
+"""Files of many frames, and following objects through them."""
