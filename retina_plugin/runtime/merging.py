@@ -10,8 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torchvision.ops import box_iou
 
 from retina_plugin.runtime.boxes import Boxes
 
@@ -79,12 +77,27 @@ def overlaps(first: np.ndarray, second: np.ndarray, iou: float) -> tuple[np.ndar
     """The pairs of (N, 4) and (M, 4) boxes with an IoU over `iou`: both rows, in order, and it."""
     parts = [(np.empty(0, int), np.empty(0, int), np.empty(0, np.float32))]
     for rows, near in _strips(first, second):
-        table = box_iou(torch.from_numpy(first[rows]), torch.from_numpy(second[near])).numpy()
+        table = pairwise_iou(first[rows], second[near])
         i, j = np.nonzero(table > iou)
         parts.append((rows[i], near[j], table[i, j]))
     columns = list(map(np.concatenate, zip(*parts)))
     order = np.lexsort((columns[1], columns[0]))
     return tuple(column[order] for column in columns)
+
+
+def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The (N, M) IoU of (N, 4) and (M, 4) boxes. It is NaN for two boxes that have no area."""
+    top_left = np.maximum(first[:, None, :2], second[:, :2])
+    bottom_right = np.minimum(first[:, None, 2:], second[:, 2:])
+    sides = (bottom_right - top_left).clip(min=0)
+    intersection = sides[..., 0] * sides[..., 1]
+    union = _areas(first)[:, None] + _areas(second) - intersection
+    with np.errstate(invalid='ignore'):
+        return intersection / union
+
+
+def _areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def _strips(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

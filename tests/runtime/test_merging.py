@@ -6,7 +6,7 @@ import torch
 from torchvision.ops import box_iou
 
 from retina_plugin.runtime.boxes import Boxes
-from retina_plugin.runtime.merging import best_class_only, merge
+from retina_plugin.runtime.merging import best_class_only, merge, pairwise_iou
 from retina_plugin.runtime.path import Rules, Sight, detect
 from retina_plugin.runtime.tiles import tile_windows
 
@@ -100,3 +100,12 @@ def test_the_best_class_of_many_boxes_is_what_a_plain_search_keeps():
 
 def test_empty_tiles_give_no_boxes():
     assert merge([detections([]), detections([])], TWO).boxes.shape == (0, 4)
+
+
+@pytest.mark.parametrize('dtype', [np.float32, np.float64])
+def test_the_iou_has_the_bits_of_torchvisions(dtype):
+    corners = np.random.default_rng(0).uniform(0, 100, (200, 2, 2))
+    boxes = np.sort(corners, axis=1).reshape(-1, 4).astype(dtype)
+    boxes[0] = 5  # No area.
+    expected = box_iou(torch.from_numpy(boxes[:80]), torch.from_numpy(boxes)).numpy()
+    np.testing.assert_array_equal(pairwise_iou(boxes[:80], boxes), expected, strict=True)
