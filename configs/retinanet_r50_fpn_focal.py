@@ -22,3 +22,6 @@ optim_wrapper = dict(
     constructor='MergedGroupsConstructor',
     paramwise_cfg=dict(norm_decay_mult=0.0, bypass_duplicate=True),
 )
+
+val_dataloader = dict(batch_size=8)
+test_dataloader = dict(batch_size=8)

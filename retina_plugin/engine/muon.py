@@ -13,7 +13,6 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from retina_plugin.ops.fast.paths import takes_gpu_path
-from retina_plugin.ops.fast.recording import as_gradients
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Muon's polynomial: five rounds take (0.002, 1] to about 1.
 _FEWEST_ROWS = 32
@@ -150,7 +149,7 @@ class ConvMuon(Optimizer):
 def _as_layers(stacks: Sequence[Tensor], layers: Iterable[list[Tensor]]) -> list[Tensor]:
     """Views of the stacks, each with the shape and strides of one of its layers."""
     return [
-        view for stack, some in zip(stacks, layers) for view in as_gradients(stack.view(-1), some)
+        view for stack, some in zip(stacks, layers) for view in _views_like(stack.view(-1), some)
     ]
 
 
@@ -159,3 +158,9 @@ def _block_rows(param: Tensor, most: int) -> int:
     if param.dim() < 2 or param.stride(0) * len(param) != param.numel():
         return 0
     return next((rows for rows in range(most, _FEWEST_ROWS - 1, -1) if len(param) % rows == 0), 0)
+
+
+def _views_like(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Views of tensors that lie end to end in `flat`, each with its weight's shape and strides."""
+    pieces = flat.split([weight.numel() for weight in weights])
+    return [piece.as_strided(like.shape, like.stride()) for piece, like in zip(pieces, weights)]
