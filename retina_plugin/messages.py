@@ -2,8 +2,6 @@
 
 import sys
 
-from tqdm import tqdm
-
 
 def plural(number: int, noun: str) -> str:
     """The noun that goes with a number, such as 'image', 'images' or 'classes'."""
@@ -27,4 +25,6 @@ def warn(text: str) -> None:
 
     A run that has a log file warns through MMEngine's logger instead.
     """
-    tqdm.write(f'warning: {text}', file=sys.stderr)
+    bars = sys.modules.get('tqdm')  # No bar is on show unless it is loaded.
+    write = bars.tqdm.write if bars else print
+    write(f'warning: {text}', file=sys.stderr)

@@ -12,7 +12,8 @@ class CellNorm(nn.LayerNorm):
     Group norm averages over the whole map, so a score depends on what else the image holds.
     """
 
-    _abbr_ = 'ln'
+    _abbr_ = 'ln'  # What mmcv calls the layer, and so its weights.
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        channels_last = input.permute(0, 2, 3, 1)
+        return super().forward(channels_last).permute(0, 3, 1, 2)

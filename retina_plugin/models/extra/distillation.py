@@ -19,90 +19,136 @@ Outputs = tuple[Sequence[Tensor], Sequence[Tensor]]  # A head's logits and delta
 
 _TOWARDS_SCORES = Focal(alpha=None, cutoff=-1.0, quality=True)  # Least where they are equal.
 _BOX_WEIGHT = 2.0
-_ALIKE = 0.6  # IoU. Anchors that differ by more are matched to other objects.
+_SAME_ANCHOR_IOU = 0.6  # Anchors that differ by more are matched to other objects.
 
 
-def shown_to(theirs: Any, ours: Any, images: Tensor) -> Tensor:
-    """A batch from the preprocessor `ours`, as the preprocessor `theirs` would have given it."""
-    if ours._enable_normalize:
-        images = images * ours.std + ours.mean
-    if ours._channel_conversion != theirs._channel_conversion:
+def shown_to(teacher: Any, student: Any, images: Tensor) -> Tensor:
+    """A batch from the student's preprocessor, as the teacher's would have given it."""
+    if student._enable_normalize:
+        images = images * student.std + student.mean
+    if student._channel_conversion != teacher._channel_conversion:
         images = images.flip(1)
-    if theirs._enable_normalize:
-        images = (images - theirs.mean) / theirs.std
-    below, beside = (-side % theirs.pad_size_divisor for side in images.shape[2:])
-    return F.pad(images, (0, beside, 0, below), value=theirs.pad_value)
+    if teacher._enable_normalize:
+        images = (images - teacher.mean) / teacher.std
+    height, width = images.shape[2:]
+    extra_rows = -height % teacher.pad_size_divisor
+    extra_columns = -width % teacher.pad_size_divisor
+    return F.pad(images, (0, extra_columns, 0, extra_rows), value=teacher.pad_value)
 
 
 def paired(
-    ours: Sequence[Tensor], theirs: Sequence[Tensor], height: int, their_height: int
+    student: Sequence[Tensor], teacher: Sequence[Tensor], student_height: int, teacher_height: int
 ) -> list[tuple[Tensor, Tensor]]:
-    """The maps that have the same stride, each cut to the cells and channels that both have.
+    """The feature maps that have the same stride, each cut to the cells and channels of both.
 
-    A new neck's channels mean nothing yet, so any of them may be matched with any other.
+    A new neck's channels mean nothing yet, so any of them may be matched with any other. The
+    heights are those of the batches that the two models were given.
     """
-    by_stride = _by_stride(theirs, their_height)
+    teacher_maps = _by_pyramid_level(teacher, teacher_height)
     pairs = []
-    for stride, own in _by_stride(ours, height).items():
-        if (other := by_stride.get(stride)) is not None:
-            shared = tuple(map(slice, map(min, own.shape, other.shape)))
-            pairs.append((own[shared], other[shared]))
+    for level, student_map in _by_pyramid_level(student, student_height).items():
+        if level not in teacher_maps:
+            continue
+        teacher_map = teacher_maps[level]
+        sizes = zip(student_map.shape, teacher_map.shape)
+        shared = tuple(slice(min(both)) for both in sizes)
+        pairs.append((student_map[shared], teacher_map[shared]))
     return pairs
 
 
-def _by_stride(maps: Sequence[Tensor], height: int) -> dict[int, Tensor]:
-    # Sizes are rounded up, so the coarsest maps of a small image can be alike. The first counts.
-    return {round(math.log2(height / each.shape[2])): each for each in reversed(maps)}
+def _by_pyramid_level(feature_maps: Sequence[Tensor], image_height: int) -> dict[int, Tensor]:
+    """Level 3 has a stride of 8, and so on."""
+    by_level = {}
+    # Sizes are rounded up, so a small image's coarsest maps can be alike. The finest of them stays.
+    for feature_map in reversed(feature_maps):
+        stride = image_height / feature_map.shape[2]
+        by_level[round(math.log2(stride))] = feature_map
+    return by_level
 
 
 def feature_loss(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """One less Pearson's correlation, as a mean over channels and a sum over levels.
+    """One minus Pearson's correlation, as a mean over channels and a sum over levels.
 
     That is PKD (Cao et al., 2022). It asks for the teacher's patterns, at any scale and offset.
     """
-
-    def centred(level: Tensor) -> Tensor:
-        channels = widen(level).transpose(0, 1).flatten(1)
-        return channels - channels.mean(dim=1, keepdim=True)
-
-    alike = (F.cosine_similarity(centred(own), centred(other), eps=1e-4) for own, other in pairs)
-    return torch.stack([1 - each.mean() for each in alike]).sum()
+    losses = []
+    for student_map, teacher_map in pairs:
+        correlations = F.cosine_similarity(_centred(student_map), _centred(teacher_map), eps=1e-4)
+        losses.append(1 - correlations.mean())
+    return torch.stack(losses).sum()
 
 
-def share_anchors(ours: Any, theirs: Any) -> bool:
+def _centred(feature_map: Tensor) -> Tensor:
+    """(B, C, H, W) as (C, B * H * W), with each channel's mean taken away."""
+    channels = widen(feature_map).transpose(0, 1).flatten(1)
+    return channels - channels.mean(dim=1, keepdim=True)
+
+
+def share_anchors(student: Any, teacher: Any) -> bool:
     """Whether two heads score each class at the same places, for anchors of the same shapes."""
-    if not all(isinstance(one, PriorRetinaHead) and one.use_sigmoid_cls for one in (ours, theirs)):
+    for head in (student, teacher):
+        if not isinstance(head, PriorRetinaHead) or not head.use_sigmoid_cls:
+            return False
+    student_grid = student.prior_generator
+    teacher_grid = teacher.prior_generator
+    if student_grid.strides != teacher_grid.strides:
         return False
-    own, other = ours.prior_generator, theirs.prior_generator
-    if (own.strides, own.num_base_priors) != (other.strides, other.num_base_priors):
+    if student_grid.num_base_priors != teacher_grid.num_base_priors:
         return False
-    shapes = zip(own.base_anchors, other.base_anchors)
-    return all(box_iou(*pair).diagonal().min() >= _ALIKE for pair in shapes)
+    for student_anchors, teacher_anchors in zip(
+        student_grid.base_anchors, teacher_grid.base_anchors
+    ):
+        if box_iou(student_anchors, teacher_anchors).diagonal().min() < _SAME_ANCHOR_IOU:
+            return False
+    return True
 
 
 def output_losses(
-    head: PriorRetinaHead, ours: Outputs, teacher: PriorRetinaHead, theirs: Outputs, order: Tensor
+    student: PriorRetinaHead,
+    student_outputs: Outputs,
+    teacher: PriorRetinaHead,
+    teacher_outputs: Outputs,
+    teacher_labels: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Focal loss towards the teacher's scores, and GIoU towards its boxes where it scores high.
 
     Args:
-        order: The teacher's label for each of the student's.
+        teacher_labels: The teacher's label for each of the student's.
     """
-    sizes = [level.shape[2:] for level in ours[0]]
+    student_logits, student_deltas = student_outputs
+    teacher_logits, teacher_deltas = teacher_outputs
+    num_classes = len(teacher_labels)
 
-    def rows(maps: Sequence[Tensor], width: int) -> Tensor:
-        cut = (level[..., :h, :w].flatten(2).mT for level, (h, w) in zip(maps, sizes))
-        return widen(torch.cat([*cut], dim=1)).reshape(-1, width)
+    teacher_scores = _anchor_rows(teacher_logits, student_logits, num_classes).sigmoid()
+    teacher_scores = teacher_scores.index_select(1, teacher_labels)
+    logits = _anchor_rows(student_logits, student_logits, num_classes)
+    class_loss = focal_loss(logits, teacher_scores, _TOWARDS_SCORES).sum()
 
-    def boxes(of: PriorRetinaHead, deltas: Sequence[Tensor]) -> Tensor:
-        anchors = of.anchor_cache.grid(ours[0]).anchors.boxes.repeat(len(deltas[0]), 1)
-        return BoxRows(of, rows(deltas, 4), anchors, anchors).predicted
+    student_boxes = _decoded(student, student_deltas, student_logits)
+    teacher_boxes = _decoded(teacher, teacher_deltas, student_logits)
+    areas = box_deltas.shared_areas(student_boxes, teacher_boxes)
+    giou_losses = 1 - box_deltas.giou(*areas, 1e-6)
 
-    scores = rows(theirs[0], len(order)).sigmoid().index_select(1, order)
-    of_class = focal_loss(rows(ours[0], len(order)), scores, _TOWARDS_SCORES).sum()
-    areas = box_deltas.shared_areas(boxes(head, ours[1]), boxes(teacher, theirs[1]))
-    misfit = 1 - box_deltas.giou(*areas, 1e-6)
     # Squared, or the many background anchors would outweigh the few on objects.
-    weights = scores.amax(dim=1).square()
-    total = weights.sum().clamp(min=1)
-    return of_class / total, _BOX_WEIGHT * (misfit * weights).sum() / total
+    weights = teacher_scores.amax(dim=1).square()
+    normaliser = weights.sum().clamp(min=1)
+    box_loss = _BOX_WEIGHT * (giou_losses * weights).sum()
+    return class_loss / normaliser, box_loss / normaliser
+
+
+def _anchor_rows(outputs: Sequence[Tensor], student_maps: Sequence[Tensor], width: int) -> Tensor:
+    """A row of `width` numbers for each anchor of the batch, in the cells that the student has."""
+    levels = []
+    for output, student_map in zip(outputs, student_maps):
+        rows, columns = student_map.shape[2:]
+        levels.append(output[..., :rows, :columns].flatten(2).mT)
+    return widen(torch.cat(levels, dim=1)).reshape(-1, width)
+
+
+def _decoded(
+    head: PriorRetinaHead, deltas: Sequence[Tensor], student_maps: Sequence[Tensor]
+) -> Tensor:
+    """The xyxy box that a head predicts from each of those anchors."""
+    batch_size = len(deltas[0])
+    anchors = head.anchor_cache.grid(student_maps).anchors.boxes.repeat(batch_size, 1)
+    return BoxRows(head, _anchor_rows(deltas, student_maps, 4), anchors, anchors).predicted

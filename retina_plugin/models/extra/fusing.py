@@ -4,6 +4,7 @@ NMS alone would keep the box of the surest view, and so gain nothing from the ot
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,37 +12,67 @@ from torchvision.ops import batched_nms, box_iou
 
 _BLOCK = 1024  # Boxes that look for their object at a time, so that a crowd takes little memory.
 
-Found = tuple[Tensor, Tensor, Tensor]  # xyxy boxes, their scores, and their labels.
+# A box joins the object that ranks highest for it. Any other rank is an IoU, from 0 to 1.
+_RANK_ITSELF = 3
+_RANK_OVERLAPPING = 2
+_RANK_OTHER_CLASS = -1
 
 
-def fuse(views: Sequence[Found], iou: float) -> Found:
+class ViewBoxes(NamedTuple):
+    """The detections in one view of an image: (N, 4) xyxy boxes, (N,) scores and (N,) labels."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+
+
+def fuse(views: Sequence[ViewBoxes], iou: float) -> ViewBoxes:
     """The objects that the views found, best first.
 
-    NMS picks a box for each object. Every box joins the best pick of its class that it overlaps by
-    more than `iou`. The object's box is their mean, weighted by squared score. Its score is the
-    mean over the views of each one's best, in which a view that missed it counts as 0.
+    NMS keeps a box for each object. Every box joins the best kept box of its class that it
+    overlaps by more than `iou`. The object's box is their mean, weighted by squared score. Its
+    score is the mean over the views of each one's best, in which a view that missed it counts as 0.
     """
-    boxes, scores, labels = map(torch.cat, zip(*views))
-    if not len(boxes):
-        return boxes, scores, labels
-    picks = batched_nms(boxes, scores, labels, iou)
+    all_boxes, all_scores, all_labels = zip(*views)
+    found = ViewBoxes(torch.cat(all_boxes), torch.cat(all_scores), torch.cat(all_labels))
+    if not len(found.boxes):
+        return found
+    kept = batched_nms(found.boxes, found.scores, found.labels, iou)
+    blocks = torch.arange(len(found.boxes), device=kept.device).split(_BLOCK)
+    object_ids = torch.cat([_object_ids(found, block, kept, iou) for block in blocks])
 
-    def picks_of(rows: Tensor) -> Tensor:
-        overlaps = box_iou(boxes[rows], boxes[picks])
-        overlaps = torch.where(labels[rows, None] == labels[picks], overlaps, -1)
-        # Where none is near, NMS rounded the other way, and the nearest is the one.
-        ranks = torch.where(overlaps > iou, 2, overlaps)
-        return torch.where(rows[:, None] == picks, 3, ranks).argmax(dim=1)
+    boxes = _mean_boxes(found, kept, object_ids)
+    scores = _mean_scores(all_scores, len(kept), object_ids)
+    scores, order = scores.sort(descending=True, stable=True)
+    return ViewBoxes(boxes[order], scores, found.labels[kept][order])
 
-    owners = torch.cat([*map(picks_of, torch.arange(len(boxes)).to(picks).split(_BLOCK))])
-    # As offsets from the pick, so that equal boxes give that very box.
-    weights = scores.square()[:, None]
-    terms = torch.cat([(boxes - boxes[picks][owners]) * weights, weights], dim=1)
-    sums = terms.new_zeros(len(picks), 5).index_add_(0, owners, terms)
-    means = boxes[picks] + sums[:, :4] / sums[:, 4:]
 
-    view_of = torch.cat([torch.full_like(view[2], index) for index, view in enumerate(views)])
-    best = scores.new_zeros(len(picks) * len(views))
-    best.scatter_reduce_(0, owners * len(views) + view_of, scores, 'amax')
-    fused, order = best.view(-1, len(views)).mean(dim=1).sort(descending=True, stable=True)
-    return means[order], fused, labels[picks][order]
+def _object_ids(found: ViewBoxes, rows: Tensor, kept: Tensor, iou: float) -> Tensor:
+    """For each of `rows`, the position in `kept` of the box that it joins."""
+    overlaps = box_iou(found.boxes[rows], found.boxes[kept])
+    same_class = found.labels[rows, None] == found.labels[kept]
+    ranks = torch.where(same_class, overlaps, _RANK_OTHER_CLASS)
+    # These tie, so the first wins, which has the best score. If NMS rounded the other way and
+    # there is none, the greatest IoU wins.
+    ranks = torch.where(ranks > iou, _RANK_OVERLAPPING, ranks)
+    ranks = torch.where(rows[:, None] == kept, _RANK_ITSELF, ranks)
+    return ranks.argmax(dim=1)
+
+
+def _mean_boxes(found: ViewBoxes, kept: Tensor, object_ids: Tensor) -> Tensor:
+    """They are averaged as offsets from the kept box, so that equal boxes give that very box."""
+    kept_boxes = found.boxes[kept]
+    offsets = found.boxes - kept_boxes[object_ids]
+    weights = found.scores.square()[:, None]
+    offset_sums = offsets.new_zeros(len(kept), 4).index_add_(0, object_ids, offsets * weights)
+    weight_sums = weights.new_zeros(len(kept), 1).index_add_(0, object_ids, weights)
+    return kept_boxes + offset_sums / weight_sums
+
+
+def _mean_scores(scores_by_view: Sequence[Tensor], num_objects: int, object_ids: Tensor) -> Tensor:
+    ids_by_view = object_ids.split([len(scores) for scores in scores_by_view])
+    best_by_view = []
+    for scores, ids in zip(scores_by_view, ids_by_view):
+        best = scores.new_zeros(num_objects).scatter_reduce_(0, ids, scores, 'amax')
+        best_by_view.append(best)
+    return torch.stack(best_by_view, dim=1).mean(dim=1)

@@ -16,23 +16,30 @@ from retina_plugin.ops.focal import dense_targets
 
 
 @torch.no_grad()
-def _inverse_density(loss: Any, slopes: Tensor, valid: Tensor) -> Tensor:
-    """Each element's weight: one over the count of its bin of `slopes`, shared among the bins."""
-    # Bin 0 is for the elements that don't count.
-    place = torch.bucketize(slopes.contiguous(), loss.edges, right=True)
-    place = place.mul_(valid & (place <= loss.bins))
-    counts = place.double().histc(loss.bins + 1, min=0, max=loss.bins + 1)[1:].float()
-    used = counts > 0
+def _inverse_density(loss: GHMC | GHMR, gradient_norms: Tensor, valid: Tensor) -> Tensor:
+    """Each element's weight: one over the count in its bin, over the number of bins in use."""
+    bins = torch.bucketize(gradient_norms.contiguous(), loss.edges, right=True)
+    is_counted = valid & (bins <= loss.bins)
+    bins *= is_counted  # The real bins are numbered from 1, and bin 0 takes the rest.
+    histogram = bins.double().histc(loss.bins + 1, min=0, max=loss.bins + 1)
+    counts = histogram[1:].float()
+    in_use = counts > 0
     if loss.momentum > 0:
-        running = loss.momentum * loss.acc_sum + (1 - loss.momentum) * counts
-        counts = loss.acc_sum.copy_(torch.where(used, running, loss.acc_sum))
-    return F.pad(torch.where(used, 1 / (counts * used.sum()), 0), (1, 0))[place]
+        running_counts = loss.momentum * loss.acc_sum + (1 - loss.momentum) * counts
+        loss.acc_sum.copy_(torch.where(in_use, running_counts, loss.acc_sum))
+        counts = loss.acc_sum
+    bin_weights = torch.where(in_use, 1 / (counts * in_use.sum()), 0)
+    bin_weights = F.pad(bin_weights, (1, 0))  # Bin 0 has no weight.
+    return bin_weights[bins]
 
 
-def _reduced(loss: Any, values: Tensor, weights: Tensor, total: Tensor, how: str | None) -> Tensor:
-    total = total.clamp(min=1)
-    how = how or loss.reduction
-    return loss.loss_weight * weight_reduce_loss(values, weights * total, how, total)
+def _reduce(
+    loss: GHMC | GHMR, losses: Tensor, weights: Tensor, num_valid: Tensor, reduction: str | None
+) -> Tensor:
+    """Stock scales the weights up by the number of valid elements, and then averages over those."""
+    num_valid = num_valid.clamp(min=1)
+    reduction = reduction or loss.reduction
+    return loss.loss_weight * weight_reduce_loss(losses, weights * num_valid, reduction, num_valid)
 
 
 @MODELS.register_module()
@@ -51,10 +58,12 @@ class BatchedGHMC(GHMC):
         if pred.dim() != target.dim():
             target = dense_targets(target, pred.shape[-1])
             label_weight = label_weight.view(-1, 1).expand_as(pred)
-        target, valid = target.float(), label_weight > 0
-        weights = _inverse_density(self, (pred.detach().sigmoid() - target).abs(), valid)
-        values = F.binary_cross_entropy_with_logits(pred, target, reduction='none')
-        return _reduced(self, values, weights, valid.sum(), reduction_override)
+        target = target.float()
+        valid = label_weight > 0
+        gradient_norms = (pred.detach().sigmoid() - target).abs()
+        weights = _inverse_density(self, gradient_norms, valid)
+        losses = F.binary_cross_entropy_with_logits(pred, target, reduction='none')
+        return _reduce(self, losses, weights, valid.sum(), reduction_override)
 
 
 @MODELS.register_module()
@@ -70,7 +79,9 @@ class BatchedGHMR(GHMR):
         reduction_override: str | None = None,
     ) -> Tensor:
         """The loss of (N, 4) box offsets."""
-        gap = pred - target
-        length = torch.sqrt(gap * gap + self.mu * self.mu)
-        weights = _inverse_density(self, (gap / length).abs(), label_weight > 0)
-        return _reduced(self, length - self.mu, weights, label_weight.sum(), reduction_override)
+        error = pred - target
+        smooth_length = torch.sqrt(error * error + self.mu * self.mu)
+        gradient_norms = (error / smooth_length).abs()
+        weights = _inverse_density(self, gradient_norms, label_weight > 0)
+        losses = smooth_length - self.mu
+        return _reduce(self, losses, weights, label_weight.sum(), reduction_override)

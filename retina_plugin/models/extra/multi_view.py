@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from mmdet.registry import MODELS
@@ -14,21 +14,29 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from retina_plugin.errors import UserError
-from retina_plugin.models.extra.fusing import Found, fuse
+from retina_plugin.models.extra.fusing import ViewBoxes, fuse
 from retina_plugin.models.fast.detector import ChannelsLastRetinaNet
 from retina_plugin.models.fast.fallback import remembered
 
-_LEAST_ZOOM, _MOST_ZOOM = 0.25, 4
+_MIN_ZOOM = 0.25
+_MAX_ZOOM = 4
 _COARSEST_STRIDE = 32  # The backbone's. A pipeline's own padding does not survive a zoom.
-_SAME_OBJECT = 0.6  # The IoU over which two boxes of a class are one object.
+_SAME_OBJECT_IOU = 0.6  # Two boxes of a class that overlap by more are one object.
 # In place of `test_cfg`, so that no threshold, NMS or cap of the user's changes a joined score.
-_EACH_VIEW = dict(
+_VIEW_TEST_CFG = dict(
     score_thr=0.03,
     nms_pre=100_000,
     min_bbox_size=0,
-    nms=dict(type='nms', iou_threshold=_SAME_OBJECT),
+    nms=dict(type='nms', iou_threshold=_SAME_OBJECT_IOU),
     max_per_img=10_000,
 )
+
+
+class View(NamedTuple):
+    """How an image is shown: its size relative to the original's, and whether it is flipped."""
+
+    zoom: float
+    mirrored: bool
 
 
 @MODELS.register_module()
@@ -59,65 +67,88 @@ class MultiViewRetinaNet(ChannelsLastRetinaNet):
         for given in (zooms, mirrored_zooms):
             if not isinstance(given, list | tuple) or not all(map(_is_zoom, given)):
                 raise UserError(
-                    f'zooms and mirrored_zooms must be lists of numbers from {_LEAST_ZOOM} to '
-                    f'{_MOST_ZOOM}, not {given!r}.'
+                    f'zooms and mirrored_zooms must be lists of numbers from {_MIN_ZOOM} to '
+                    f'{_MAX_ZOOM}, not {given!r}.'
                 )
-        if isinstance((self.bbox_head.test_cfg or {}).get('score_thr'), str):
+        test_cfg = self.bbox_head.test_cfg or {}
+        if isinstance(test_cfg.get('score_thr'), str):
             raise UserError('MultiViewRetinaNet needs a number as test_cfg.score_thr.')
-        self.views = [(zoom, False) for zoom in zooms] + [(zoom, True) for zoom in mirrored_zooms]
+        self.views = [View(zoom, mirrored=False) for zoom in zooms]
+        self.views += [View(zoom, mirrored=True) for zoom in mirrored_zooms]
 
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
     ) -> SampleList:
         """The samples, with the joined detections as their `pred_instances`."""
-        head, cfg = self.bbox_head, self.bbox_head.test_cfg
-        head.test_cfg = ConfigDict(cfg, **_EACH_VIEW)
+        head = self.bbox_head
+        test_cfg = head.test_cfg
+        head.test_cfg = ConfigDict(test_cfg, **_VIEW_TEST_CFG)
         try:
-            views = [self._found_in(batch_inputs, batch_data_samples, *each) for each in self.views]
+            by_view = [self._detect(batch_inputs, batch_data_samples, view) for view in self.views]
             # Last, so that a hook which keeps the features has those of the batch as it was given.
             samples = super().predict(batch_inputs, batch_data_samples, rescale=False)
         finally:
-            head.test_cfg = cfg
-        for sample, *others in zip(samples, *views):
-            boxes, scores, labels = fuse([_found(sample), *others], _SAME_OBJECT)
+            head.test_cfg = test_cfg
+
+        for image, sample in enumerate(samples):
+            other_views = [by_image[image] for by_image in by_view]
+            boxes, scores, labels = fuse([_detections(sample), *other_views], _SAME_OBJECT_IOU)
             joined = InstanceData(bboxes=boxes, scores=scores, labels=labels)
+            candidates = joined[scores > test_cfg.get('score_thr', 0)]
             sample.pred_instances = head._bbox_post_process(
-                joined[scores > cfg.get('score_thr', 0)], cfg, rescale, True, sample.metainfo
+                candidates, test_cfg, rescale=rescale, with_nms=True, img_meta=sample.metainfo
             )
         return samples
 
-    def _found_in(
-        self, images: Tensor, samples: SampleList, zoom: float, mirrored: bool
-    ) -> list[Found]:
+    def _detect(self, images: Tensor, samples: SampleList, view: View) -> list[ViewBoxes]:
         """Each image's detections in one view, in the pixels of `images`."""
-        shapes = [sample.img_shape[:2] for sample in samples]
-        sizes = [tuple(max(round(side * zoom), 1) for side in shape) for shape in shapes]
-        views = [
-            F.interpolate(image[None, :, :height, :width], size, mode='bilinear')[0]
-            for image, (height, width), size in zip(images, shapes, sizes)
+        view_images = [
+            _view_of(image, sample.img_shape[:2], view) for image, sample in zip(images, samples)
         ]
-        batch = stack_batch(
-            [view.flip(2) for view in views] if mirrored else views,
-            math.lcm(getattr(self.data_preprocessor, 'pad_size_divisor', 1), _COARSEST_STRIDE),
-            getattr(self.data_preprocessor, 'pad_value', 0),
-        )
-        padded = dict.fromkeys(('pad_shape', 'batch_input_shape'), tuple(batch.shape[2:]))
-        seen = [DetDataSample(metainfo=sample.metainfo | padded) for sample in samples]
-        for sample, (height, width), size in zip(seen, shapes, sizes):
-            factors = size[1] / width, size[0] / height
-            sample.set_metainfo(dict(img_shape=size, scale_factor=factors))
-        return [
-            (bbox_flip(boxes, shape) if mirrored else boxes, scores, labels)
-            for shape, (boxes, scores, labels) in zip(
-                shapes, map(_found, super().predict(batch, seen, rescale=True))
-            )
+        divisor = getattr(self.data_preprocessor, 'pad_size_divisor', 1)
+        pad_value = getattr(self.data_preprocessor, 'pad_value', 0)
+        batch = stack_batch(view_images, math.lcm(divisor, _COARSEST_STRIDE), pad_value)
+        view_samples = [
+            _sample_for(view_image, batch, sample)
+            for view_image, sample in zip(view_images, samples)
         ]
 
+        by_image = []
+        for sample, result in zip(samples, super().predict(batch, view_samples, rescale=True)):
+            boxes, scores, labels = _detections(result)
+            if view.mirrored:
+                boxes = bbox_flip(boxes, sample.img_shape[:2])
+            by_image.append(ViewBoxes(boxes, scores, labels))
+        return by_image
 
-def _found(sample: DetDataSample) -> Found:
-    found = sample.pred_instances
-    return get_box_tensor(found.bboxes), found.scores, found.labels
+
+def _view_of(padded_image: Tensor, shape: tuple[int, int], view: View) -> Tensor:
+    """A (C, H, W) image without its padding, zoomed and perhaps mirrored."""
+    height, width = shape
+    image = padded_image[None, :, :height, :width]
+    size = [max(round(side * view.zoom), 1) for side in shape]
+    zoomed = F.interpolate(image, size, mode='bilinear')[0]
+    return zoomed.flip(2) if view.mirrored else zoomed
+
+
+def _sample_for(view_image: Tensor, batch: Tensor, original: DetDataSample) -> DetDataSample:
+    """A view's shapes, and the scale by which its boxes are brought back to the original's."""
+    height, width = original.img_shape[:2]
+    view_height, view_width = view_image.shape[1:]
+    batch_shape = tuple(batch.shape[2:])
+    changed = dict(
+        img_shape=(view_height, view_width),
+        scale_factor=(view_width / width, view_height / height),
+        pad_shape=batch_shape,
+        batch_input_shape=batch_shape,
+    )
+    return DetDataSample(metainfo=original.metainfo | changed)
+
+
+def _detections(sample: DetDataSample) -> ViewBoxes:
+    instances = sample.pred_instances
+    return ViewBoxes(get_box_tensor(instances.bboxes), instances.scores, instances.labels)
 
 
 def _is_zoom(value: Any) -> bool:
-    return isinstance(value, int | float) and _LEAST_ZOOM <= value <= _MOST_ZOOM
+    return isinstance(value, int | float) and _MIN_ZOOM <= value <= _MAX_ZOOM

@@ -38,50 +38,56 @@ class OHEMAnchorMiner:
             raise UserError(f'nms_iou must be in (0, 1] or None, not {nms_iou!r}.')
         if neg_pos_ratio is not None and neg_pos_ratio <= 0:
             raise UserError(f'neg_pos_ratio must be above 0 or None, not {neg_pos_ratio!r}.')
-        self.batch_size, self.nms_iou, self.neg_pos_ratio = batch_size, nms_iou, neg_pos_ratio
+        self.batch_size = batch_size
+        self.nms_iou = nms_iou
+        self.neg_pos_ratio = neg_pos_ratio
 
     @torch.no_grad()
     def __call__(
         self, head: Head, logits: Sequence[Tensor], deltas: Sequence[Tensor], targets: Targets
     ) -> Targets:
         """`targets`, with every anchor that was not mined set to ignore."""
-        state = torch.full_like(targets.state, AnchorState.IGNORE)
+        mined_states = torch.full_like(targets.state, AnchorState.IGNORE)
         for image, states in enumerate(targets.state):
-            rows = _image_rows(logits, image, head.cls_out_channels)
+            image_logits = _anchor_rows(logits, image, head.cls_out_channels)
             labels = targets.labels[targets.box[image]]
-            hardness = head.loss_cls(rows, labels, reduction_override='none')
-            boxes = head.bbox_coder.decode(targets.anchors, _image_rows(deltas, image, 4))
-            kept = self.select(hardness.view(len(rows), -1).sum(1), get_box_tensor(boxes), states)
-            state[image, kept] = states[kept]
-        return replace(targets, state=state)
+            class_losses = head.loss_cls(image_logits, labels, reduction_override='none')
+            anchor_losses = class_losses.view(len(image_logits), -1).sum(1)
+            boxes = head.bbox_coder.decode(targets.anchors, _anchor_rows(deltas, image, 4))
+            kept = self.select(anchor_losses, get_box_tensor(boxes), states)
+            mined_states[image, kept] = states[kept]
+        return replace(targets, state=mined_states)
 
-    def select(self, hardness: Tensor, boxes: Tensor, state: Tensor) -> Tensor:
+    def select(self, losses: Tensor, boxes: Tensor, state: Tensor) -> Tensor:
         """The indices to train on, from one image's (N,) losses, (N, 4) boxes and (N,) states."""
         if self.neg_pos_ratio is None:
-            return self._hardest(hardness, boxes, state != AnchorState.IGNORE, self.batch_size)
-        quota = max(1, int(self.batch_size / (1 + self.neg_pos_ratio)))
-        objects = self._hardest(hardness, boxes, state == AnchorState.OBJECT, quota)
+            return self._hardest(losses, boxes, state != AnchorState.IGNORE, self.batch_size)
+        object_quota = max(1, int(self.batch_size / (1 + self.neg_pos_ratio)))
+        objects = self._hardest(losses, boxes, state == AnchorState.OBJECT, object_quota)
         # An image with no objects still teaches a little background.
-        quota = min(
-            self.batch_size - len(objects), round(self.neg_pos_ratio * max(1, len(objects)))
-        )
-        background = self._hardest(hardness, boxes, state == AnchorState.BACKGROUND, quota)
+        in_ratio = round(self.neg_pos_ratio * max(1, len(objects)))
+        background_quota = min(in_ratio, self.batch_size - len(objects))
+        background = self._hardest(losses, boxes, state == AnchorState.BACKGROUND, background_quota)
         return torch.cat([objects, background])
 
-    def _hardest(self, hardness: Tensor, boxes: Tensor, among: Tensor, count: int) -> Tensor:
-        ranked = among.nonzero()[:, 0]
-        ranked = ranked[hardness[ranked].argsort(descending=True, stable=True)]
+    def _hardest(self, losses: Tensor, boxes: Tensor, eligible: Tensor, count: int) -> Tensor:
+        """The indices of the `count` eligible anchors with the greatest loss that survive NMS."""
+        candidates = eligible.nonzero()[:, 0]
+        ranked = candidates[losses[candidates].argsort(descending=True, stable=True)]
         if self.nms_iou is None:
             return ranked[:count]
-        # NMS is quadratic, and whether an anchor survives depends only on harder ones.
-        looked_at = 4 * count
+        # NMS is quadratic, and whether an anchor survives depends only on harder ones. So it runs
+        # on the hardest few, and on twice as many until enough survive.
+        num_tried = 4 * count
         while True:
-            top = ranked[:looked_at]
-            kept = top[torchvision.ops.nms(boxes[top], hardness[top], self.nms_iou)]
-            if len(kept) >= count or looked_at >= len(ranked):
+            tried = ranked[:num_tried]
+            kept = tried[torchvision.ops.nms(boxes[tried], losses[tried], self.nms_iou)]
+            if len(kept) >= count or num_tried >= len(ranked):
                 return kept[:count]
-            looked_at *= 2
+            num_tried *= 2
 
 
-def _image_rows(maps: Sequence[Tensor], image: int, width: int) -> Tensor:
-    return torch.cat([level[image].permute(1, 2, 0).reshape(-1, width) for level in maps]).float()
+def _anchor_rows(outputs: Sequence[Tensor], image: int, width: int) -> Tensor:
+    """One image's outputs on all levels, as a row of `width` numbers for each anchor."""
+    levels = [output[image].permute(1, 2, 0).reshape(-1, width) for output in outputs]
+    return torch.cat(levels).float()

@@ -26,7 +26,10 @@ class TorchvisionAnchors(AnchorGenerator):
 
     def strides_at(self, sizes: Sequence[Sequence[Any]]) -> list[tuple[Any, Any]]:
         """Each level's (x, y) stride, from the levels' (H, W). Sizes may be symbolic or traced."""
-        height, width = sizes[0][0] * self.strides[0][1], sizes[0][1] * self.strides[0][0]
+        finest_rows, finest_columns = sizes[0]
+        stride_x, stride_y = self.strides[0]
+        height = finest_rows * stride_y
+        width = finest_columns * stride_x
         return [(width // columns, height // rows) for rows, columns in sizes]
 
     def grid_priors(
