@@ -21,7 +21,8 @@ _LONGEST_NAME = 255  # Bytes, on the usual file systems.
 def fitted(path: str, ending: str) -> str:
     """`path + ending`. A name that would be too long is cut, with a checksum to keep it apart."""
     name = os.path.basename(path)
-    folder, room = path.removesuffix(name), _LONGEST_NAME - len(os.fsencode(ending))
+    folder = path.removesuffix(name)
+    room = _LONGEST_NAME - len(os.fsencode(ending))
     if len(os.fsencode(name)) <= room:
         return path + ending
     checksum = f'~{zlib.crc32(os.fsencode(name)):08x}'
@@ -31,24 +32,10 @@ def fitted(path: str, ending: str) -> str:
 
 
 @contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """Give a file that replaces `path` once the block has ended and its bytes are on disk.
-
-    Raises:
-        UserError: It could not be written. What was at `path` is untouched.
-    """
-    path = Path(path)
-    partial = path.with_name(fitted(f'.{path.name}', f'.{os.getpid()}.tmp'))
+def writing(path: StrPath) -> Iterator[None]:
+    """Turn the system's refusal to write, as on a full disk, into a UserError that names `path`."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, 'wb') as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            _replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        yield
     except (OSError, RuntimeError) as error:
         # torch.save reports a failed write as a RuntimeError raised while handling the OSError.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -63,6 +50,36 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
             f'Could not write {path}: {cause.strerror or cause}. Earlier files are untouched. '
             f'{advice}'
         ) from error
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Open one of many small files, where waiting for the disk after each would be slow."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, 'wb') as file:
+            yield file
+
+
+@contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """Give a file that replaces `path` once the block has ended and its bytes are on disk.
+
+    Raises:
+        UserError: It could not be written. What was at `path` is untouched.
+    """
+    path = Path(path)
+    partial = path.with_name(fitted(f'.{path.name}', f'.{os.getpid()}.tmp'))
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, 'wb') as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            _replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
     try:  # The rename itself lasts only once the folder is synced.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
