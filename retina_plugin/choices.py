@@ -4,6 +4,8 @@ DEFAULT_CONFIG = 'retinanet_dinov2_fpn_focal'
 PLUS_CONFIG = 'retinanet_dinov2_fpn_focal_plus'
 LITE_CONFIG = 'retinanet_dinov2_fpn_focal_lite'
 FAST_CONFIG = 'retinanet_r18_fpn_focal_photo'
+# The recipes for photographs, by the word that commands take in place of a config's name.
+RECIPES = {'default': DEFAULT_CONFIG, 'fast': FAST_CONFIG, 'accurate': PLUS_CONFIG}
 
 AUGMENTS = ('none', 'photo', 'aerial')
 

@@ -8,7 +8,7 @@ import torch
 import yaml
 from mmdet.registry import MODELS
 
-from retina_plugin import models
+from retina_plugin import UserError, models
 from retina_plugin.commands.benchmark import variants
 from retina_plugin.commands.records.benchmark import Benchmark
 from retina_plugin.config.catalog import config_path, load_config, shipped_configs
@@ -44,11 +44,26 @@ def test_networks_have_stocks_size(name, millions):
     )
 
 
-def test_the_last_plus_step_is_the_plus_recipe():
-    measured = variants(Benchmark('sweeps/plus_steps'))[-1].cfg
-    shipped = load_config('retinanet_r18_fpn_focal_small_plus')
-    for key in ('model', 'optim_wrapper', 'train_dataloader', 'val_dataloader', 'test_pipeline'):
-        assert measured[key] == shipped[key], key
+@pytest.mark.parametrize(
+    ('word', 'name'),
+    [
+        ('fast', 'retinanet_r18_fpn_focal_photo'),
+        ('default', 'retinanet_dinov2_fpn_focal'),
+        ('accurate', 'retinanet_dinov2_fpn_focal_plus'),
+    ],
+)
+def test_a_word_names_each_recipe(word, name):
+    assert Path(config_path(word)) == ROOT / f'configs/{name}.py'
+
+
+def test_an_unknown_name_gets_a_line_on_each_config():
+    with pytest.raises(UserError, match="Did you mean 'fast'") as refusal:
+        config_path('fats')
+    lines = str(refusal.value).splitlines()[1:]
+    purposes = dict(line.strip().partition(': ')[::2] for line in lines)
+    assert [*purposes][:3] == ['default', 'fast', 'accurate']
+    assert set(purposes) >= set(shipped_configs())
+    assert all(purpose.endswith('.') for purpose in purposes.values()), purposes
 
 
 @pytest.mark.parametrize(('row', 'name'), [('GHM', 'ghm'), ('Sampling-Free', 'sampling_free')])
