@@ -91,12 +91,13 @@ def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     bottom_right = np.minimum(first[:, None, 2:], second[:, 2:])
     sides = (bottom_right - top_left).clip(min=0)
     intersection = sides[..., 0] * sides[..., 1]
-    union = _areas(first)[:, None] + _areas(second) - intersection
+    union = areas(first)[:, None] + areas(second) - intersection
     with np.errstate(invalid='ignore'):
         return intersection / union
 
 
-def _areas(boxes: np.ndarray) -> np.ndarray:
+def areas(boxes: np.ndarray) -> np.ndarray:
+    """(N,) of (N, 4) xyxy boxes."""
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 

@@ -1,20 +1,21 @@
-"""The one way from an image to its detections: tile, merge, threshold, cap.
+"""The one way from an image to its detections: tile, merge, join the views, threshold, cap.
 
 What scoring is given is the result at thresholds of 0. No step before the thresholds depends on
 them, so choosing among the scored boxes gives what predicting gives.
 """
 
-import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from retina_plugin.progress import progress
 from retina_plugin.runtime.boxes import Boxes, Thresholds
-from retina_plugin.runtime.images.raster import on_data
+from retina_plugin.runtime.extra_views import ZoomedPart, join_view, zoomed_windows
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.images.raster import Raster, on_data
 from retina_plugin.runtime.merging import best_class_only, merge
 from retina_plugin.runtime.tiles import tile_windows
 
@@ -36,6 +37,19 @@ class Sight(NamedTuple):
 
 
 Look = Callable[[Iterable[Any]], Iterable[Sight]]  # It may read a batch of views ahead.
+Bar = Callable[[Any], Iterable[Any]]  # Shows progress through an image's tiles.
+
+
+class ExtraBoxes(NamedTuple):
+    """What an image's extra views found.
+
+    Attributes:
+        by_view: In the image's pixels, for each of `Input.views`.
+        factor: The image's `Input.main_factor`.
+    """
+
+    by_view: tuple[Boxes, ...] = ()
+    factor: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +62,7 @@ class Rules:
         same_object: The IoU above which boxes of two classes are one object.
         cap: How many boxes an image may keep, of those that reach `thresholds`.
         confident: A cap that cuts off a box with this score marks the result as `capped`.
+        input: The model's, for its extra views.
     """
 
     tile: int | None = None
@@ -57,6 +72,7 @@ class Rules:
     same_object: float = 1.0
     cap: int | None = None
     confident: Thresholds = math.inf
+    input: Input = Input()
 
     def keeps(self, found: Boxes, preferred: np.ndarray | bool = True) -> np.ndarray:
         """(N,) which boxes reach their threshold, and are the best class of their object.
@@ -80,29 +96,61 @@ class Rules:
         found = found.cut_to(sight.unpadded) if sight.unpadded else found
         return found.select(on_data(found.boxes, sight.no_data))
 
+    def joined(self, found: Boxes, extra: ExtraBoxes) -> Boxes:
+        """The main view's boxes and the extra views', with one for each object and class."""
+        if not extra.by_view:
+            return found
+        for view, boxes in zip(self.input.views, extra.by_view):
+            found = join_view(found, boxes, view, extra.factor)
+        return found if self.tile else self._best(found, self.view_cap)
+
     def _best(self, found: Boxes, limit: int | None) -> Boxes:
         lost = limit is not None and bool(found.reach(self.confident)[limit:].any())
         return replace(found.select(slice(limit)), capped=found.capped or lost)
 
 
 def detect(
-    images: Iterable[Any], look: Look, rules: Rules, bar: bool = False
+    images: Iterable[Any], look: Look, rules: Rules, bar: Bar | None = None
 ) -> Iterator[tuple[Boxes, Boxes]]:
     """For each image in turn, the boxes that are kept and all that were found, best first.
 
     Args:
-        images: Whatever `look` takes. To be tiled, each has a `size` and `within(window)`.
-        bar: Show a progress bar for an image whose tiles take a while.
+        images: Whatever `look` takes. To be tiled, each has a `size` and `within(window)`. For
+            extra views each is a `Raster`, and `look` is also given `ZoomedPart`s.
     """
+    waiting: deque[ExtraBoxes] = deque()
 
-    def by_tiles(image: Any, tile: int) -> Boxes:
+    def after_extra_views(image: Any) -> Any:
+        # Now, as a camera may reuse its buffer before `look` has filled a batch.
+        waiting.append(look_in_extra_views(image, look, rules))
+        return image
+
+    def by_tiles(image: Any) -> Boxes:
+        assert rules.tile
         width, height = image.size
-        windows = tile_windows(width, height, tile, rules.overlap)
-        views = map(image.within, progress('Tiles', windows) if bar else windows)
-        return merge(list(map(rules.seen, look(views))), windows)
+        windows = tile_windows(width, height, rules.tile, rules.overlap)
+        tiles = map(image.within, bar(windows) if bar else windows)
+        return merge(list(map(rules.seen, look(tiles))), windows)
 
+    images = map(after_extra_views, images)
     if rules.tile:  # An image at a time, so that only one's pixels are held.
-        results = map(by_tiles, images, itertools.repeat(rules.tile))
+        main = map(by_tiles, images)
     else:
-        results = map(rules.seen, look(images))
+        main = map(rules.seen, look(images))
+    results = (rules.joined(found, waiting.popleft()) for found in main)
     return ((rules.kept(found), found) for found in results)
+
+
+def look_in_extra_views(image: Raster, look: Look, rules: Rules) -> ExtraBoxes:
+    """What `Rules.joined` adds to the main view's boxes. With no such view, nothing is read."""
+    if not rules.input.views:
+        return ExtraBoxes()
+    factor = rules.input.main_factor(*image.size)
+    by_view = []
+    for view in rules.input.views:
+        zoom = factor * view.zoom
+        windows = zoomed_windows(image.size, zoom, view.tile)
+        parts = [ZoomedPart(image.within(window), zoom) for window in windows]
+        tiles = [part.unzoomed(rules.seen(sight)) for part, sight in zip(parts, look(parts))]
+        by_view.append(merge(tiles, windows))
+    return ExtraBoxes(tuple(by_view), factor)
