@@ -22,6 +22,7 @@ from retina_plugin.compat.training import without_losses
 from retina_plugin.data.samples.tiled import LargeImage
 from retina_plugin.evaluation.budget import NOTABLE, room_in
 from retina_plugin.evaluation.metric import retina_metrics
+from retina_plugin.progress import progress
 from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.cap import can_grow, default_cap, last_stage, nms_of, with_cap
 from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules, Sight, detect
@@ -104,7 +105,8 @@ def _by_tiles(loop: Any, stage: str, image: LargeImage) -> DetDataSample:
             yield from map(_sight, outputs, (image.raster(each).read()[1] for each in batch))
 
     region, shape = _Region(*image.info['region']), (image.info['height'], image.info['width'])
-    ((found, _),) = detect([region], look, Rules(image.tile, view_cap=loop.cap), bar=True)
+    bar = partial(progress, 'Tiles')
+    ((found, _),) = detect([region], look, Rules(image.tile, view_cap=loop.cap), bar)
     return DetDataSample(
         metainfo=dict(image.info, ori_shape=shape, img_shape=shape, capped=found.capped),
         pred_instances=found.moved(region.x1, region.y1).as_instances(),

@@ -15,6 +15,7 @@ import numpy as np
 
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath
+from retina_plugin.progress import progress
 from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.cap import MAX_DETECTIONS, default_cap
 from retina_plugin.runtime.decoding import Decoding
@@ -165,7 +166,8 @@ class Detector:
                 scenes.append(Scene(raster))
             return raster
 
-        results = detect(map(opened, images), self._viewer, self.rules, tile_bar)
+        bar = functools.partial(progress, 'Tiles') if tile_bar else None
+        results = detect(map(opened, images), self._viewer, self.rules, bar)
         plain = (self._result(kept, found, paths.popleft()) for kept, found in results)
         if not track:
             return plain
