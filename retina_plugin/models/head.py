@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from retina_plugin.errors import UserError
 from retina_plugin.models import prior
 from retina_plugin.models.assigner import reads_predictions
-from retina_plugin.models.fast import subnets
-from retina_plugin.models.fast.detection import detect, has_plain_sigmoid, marked_anchors, voted
+from retina_plugin.models.extra.voting import outputs_after_vote
+from retina_plugin.models.fast import detection, subnets
 from retina_plugin.models.fast.fallback import (
     is_traced,
     overrides,
@@ -145,7 +145,7 @@ class PriorRetinaHead(StockSteps):
             raise UserError(f'label_smoothing must be in [0, 1), not {self.label_smoothing}.')
         if (self.soft_target or self.label_smoothing) and not self.use_sigmoid_cls:
             raise UserError('soft_target and label_smoothing need a loss with use_sigmoid=True.')
-        if self.voting and not has_plain_sigmoid(self):
+        if self.voting and not detection.has_plain_sigmoid(self):
             raise UserError('voting needs a plain sigmoid for each class. Set voting=False.')
         if self.label_smoothing and isinstance(self.loss_cls, QualityFocalLoss):
             raise UserError('QualityFocalLoss fixes background at 0: remove label_smoothing.')
@@ -273,18 +273,61 @@ class PriorRetinaHead(StockSteps):
     ) -> list[InstanceData]:
         """The detections from the neck's features."""
         self._settle_floor()
-        sparse = self.sparse_box_tower and not takes_gpu_path(x[0].device) and not is_traced()
-        convs = subnets.box_convs(self) if sparse and not self.voting else None
-        steps = overrides(self, 'predict_by_feat', '_predict_by_feat_single')
-        behind = overrides_behind(self, PriorRetinaHead, 'predict')
-        watchers = chain(steps, behind, subnets.subnet_watchers(self))
-        if not convs or steps_aside(self, 'Running the subnets faster', watchers):
+        if not self._predicts_sparsely(x):
             return super().predict(x, batch_data_samples, rescale)
-        logits = self.class_logits(x)
-        marked = marked_anchors(self, logits, self.test_cfg)
-        deltas = sparse_tower(convs, x, [level.any(dim=3) for level in marked])
+        grid = self.anchor_cache.grid(x)
+        candidates = detection.find_candidates(self, self.class_logits(x), self.test_cfg)
+        deltas = self._deltas_at(x, grid, detection.candidate_mask(candidates, grid, len(x[0])))
         metas = [sample.metainfo for sample in batch_data_samples]
-        return detect(self, logits, deltas, marked, metas, None, rescale, True)
+        return detection.detect(self, candidates, deltas, metas, self.test_cfg, rescale)
+
+    def loss_and_predict(
+        self,
+        x: Sequence[Tensor],
+        batch_data_samples: SampleList,
+        proposal_cfg: ConfigDict | None = None,
+        rescale: bool = False,
+    ) -> tuple[dict[str, Any], list[InstanceData]]:
+        """What `loss` and `predict` give, from one pass of the subnets."""
+        self._settle_floor()
+        if proposal_cfg is not None:
+            return super().loss_and_predict(x, batch_data_samples, proposal_cfg)
+        if any(overrides(self, 'loss', 'predict')):
+            return self.loss(x, batch_data_samples), self.predict(x, batch_data_samples, rescale)
+        instances, ignored, metas = unpack_gt_instances(batch_data_samples)
+        dense = reads_predictions(self.assigner) or any(self.loss_watchers())
+        if dense or any(level_losses.unusual_box_loss(self)) or not self._predicts_sparsely(x):
+            logits, deltas = self(x)
+            losses = self.loss_by_feat(logits, deltas, instances, metas, ignored)
+            found = self.predict_by_feat(logits, deltas, batch_img_metas=metas, rescale=rescale)
+            return losses, found
+        grid = self.anchor_cache.grid(x)
+        targets = build_targets(self, grid, instances, metas, ignored)
+        logits = self.class_logits(x)
+        candidates = detection.find_candidates(self, logits, self.test_cfg)
+        needed = targets.is_object | detection.candidate_mask(candidates, grid, len(metas))
+        deltas = self._deltas_at(x, grid, needed)
+        normaliser = self.normaliser(targets.count)
+        losses = self.named(*self.matched_losses(logits, deltas, grid, targets, normaliser))
+        return losses, detection.detect(self, candidates, deltas, metas, self.test_cfg, rescale)
+
+    def _predicts_sparsely(self, x: Sequence[Tensor]) -> bool:
+        if self.voting or not (self.sparse_box_tower and self.threshold_first):
+            return False
+        if takes_gpu_path(x[0].device) or is_traced() or not subnets.box_convs(self):
+            return False
+        obstacles = chain(
+            overrides(self, 'predict_by_feat'),
+            overrides_behind(self, PriorRetinaHead, 'predict'),
+            detection.decoding_obstacles(self, self.test_cfg),
+            subnets.subnet_watchers(self),
+        )
+        return not steps_aside(self, 'Running the subnets faster', obstacles)
+
+    def _deltas_at(self, x: Sequence[Tensor], grid: Grid, anchors: Tensor) -> list[Tensor]:
+        levels = zip(anchors.split(grid.counts, dim=1), grid.sizes)
+        cells = [marked.view(len(marked), *size, -1).any(dim=3) for marked, size in levels]
+        return sparse_tower(subnets.box_convs(self) or [], x, cells)
 
     def predict_by_feat(
         self,
@@ -299,15 +342,17 @@ class PriorRetinaHead(StockSteps):
         """The detections from the subnets' outputs, decoded in float32."""
         self._settle_floor()
         if self.voting:
-            cls_scores, bbox_preds = voted(self, cls_scores, bbox_preds)
+            cls_scores, bbox_preds = outputs_after_vote(self, cls_scores, bbox_preds)
+        cfg = self.test_cfg if cfg is None else cfg
         rest = batch_img_metas, cfg, rescale, with_nms
         behind = overrides_behind(self, PriorRetinaHead, 'predict_by_feat')
-        watchers = chain(overrides(self, '_predict_by_feat_single'), behind)
-        if score_factors is not None or steps_aside(self, 'Thresholding first', watchers):
+        watchers = chain(detection.decoding_obstacles(self, cfg), behind)
+        plain = score_factors is not None or not self.threshold_first
+        if plain or steps_aside(self, 'Thresholding first', watchers):
             wide = ([*map(widen, maps)] for maps in (cls_scores, bbox_preds))
             return super().predict_by_feat(*wide, score_factors, *rest)
-        marked = marked_anchors(self, cls_scores, self.test_cfg if cfg is None else cfg)
-        return detect(self, cls_scores, bbox_preds, marked, *rest)
+        candidates = detection.find_candidates(self, cls_scores, cfg)
+        return detection.detect(self, candidates, bbox_preds, *rest)
 
     def class_logits(self, x: Sequence[Tensor]) -> list[Tensor]:
         """The class subnet's output alone, for each level."""

@@ -1,18 +1,19 @@
 """Turning a head's outputs into detections: MMDetection's decoding, on the candidates alone."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 
 import torch
-from mmdet.structures.bbox import get_box_tensor
 from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from retina_plugin.models.targets.level_losses import as_rows
+from retina_plugin.models.fast.fallback import overrides
+from retina_plugin.models.targets.anchor_cache import Grid
 from retina_plugin.models.targets.protocol import Head
-from retina_plugin.ops.fast.candidates import anchor_rows, candidate_anchors
+from retina_plugin.ops.fast.candidates import Candidates, best_candidates
 from retina_plugin.ops.fast.constants import widen
-from retina_plugin.ops.voting import vote
+from retina_plugin.ops.layout import rows_by_image
 
 
 def has_plain_sigmoid(head: Head) -> bool:
@@ -20,73 +21,50 @@ def has_plain_sigmoid(head: Head) -> bool:
     return head.use_sigmoid_cls and not hasattr(head.loss_cls, 'get_activation')
 
 
-def voted(
-    head: Head, logits: Sequence[Tensor], deltas: Sequence[Tensor]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The float32 outputs that decode to the boxes and scores that the anchors vote for."""
-    grid, images, coder = head.anchor_cache.grid(logits), len(logits[0]), head.bbox_coder
-    anchors = [level.repeat(images, 1) for level in grid.anchors.boxes.split(grid.counts)]
-    offsets = [widen(as_rows(level.detach(), 4)) for level in deltas]
-    before = [get_box_tensor(level) for level in map(coder.decode, anchors, offsets)]
-    rows = [widen(as_rows(level.detach(), head.num_classes)) for level in logits]
-
-    def by_image(levels: list[Tensor]) -> list[Tensor]:
-        return [level.unflatten(0, (images, -1)) for level in levels]
-
-    scored, after = vote(by_image(rows), by_image(before), grid.sizes)
-    # Only the change is encoded, as a coder's `encode` need not quite undo its `decode`.
-    moved = [
-        own + coder.encode(priors, new.flatten(0, 1)) - coder.encode(priors, old)
-        for own, priors, old, new in zip(offsets, anchors, before, after)
-    ]
-
-    def maps(level: Tensor, size: Sequence[int]) -> Tensor:
-        return level.reshape(images, *size, -1).permute(0, 3, 1, 2)
-
-    return [*map(maps, scored, grid.sizes)], [*map(maps, moved, grid.sizes)]
+def decoding_obstacles(head: Head, cfg: ConfigDict) -> Iterator[str]:
+    """Whatever needs stock's decoding of every anchor, in words."""
+    if not has_plain_sigmoid(head):
+        yield 'a score is not the sigmoid of one logit'
+    if cfg.get('nms_pre', -1) < 1:
+        yield 'test_cfg has no nms_pre'
+    yield from overrides(head, '_predict_by_feat_single')
 
 
-def marked_anchors(head: Head, logits: Sequence[Tensor], cfg: ConfigDict) -> list[Tensor]:
-    """For each level, a (B, H, W, anchors) mask with every anchor that decoding would keep."""
-    if head.threshold_first and has_plain_sigmoid(head):
-        limits = cfg.get('score_thr', 0), cfg.get('nms_pre', -1)
-        return [candidate_anchors(level.detach(), head.num_classes, *limits) for level in logits]
-    return [
-        level.new_ones(len(level), *level.shape[2:], head.num_base_priors, dtype=torch.bool)
-        for level in logits
-    ]
+def find_candidates(head: Head, logits: Sequence[Tensor], cfg: ConfigDict) -> Candidates:
+    """The pairs of an anchor and a class that `cfg` lets through to NMS."""
+    detached = [level.detach() for level in logits]
+    return best_candidates(detached, head.num_classes, cfg.get('score_thr', 0), cfg['nms_pre'])
+
+
+def candidate_mask(candidates: Candidates, grid: Grid, batch_size: int) -> Tensor:
+    """(B, N) bool: the anchors whose boxes `detect` will read."""
+    mask = torch.zeros(batch_size, len(grid.anchors), dtype=torch.bool)
+    mask[candidates.images, candidates.anchors] = True
+    return mask
 
 
 def detect(
     head: Head,
-    logits: Sequence[Tensor],
+    candidates: Candidates,
     deltas: Sequence[Tensor],
-    marked: Sequence[Tensor],
     metas: Sequence[dict],
-    cfg: ConfigDict | None,
+    cfg: ConfigDict,
     rescale: bool,
-    with_nms: bool,
+    with_nms: bool = True,
 ) -> list[InstanceData]:
-    """Decode each image's marked anchors in float32. Half-precision NMS would keep duplicates."""
-    grid = head.anchor_cache.grid(logits)
-    anchors = grid.anchors.boxes.split(grid.counts)
-
-    def compact(maps: Sequence[Tensor], image: int) -> list[Tensor]:
-        """Each level's marked anchors as a (K, n, 1) map with one anchor a cell."""
-        one = slice(image, image + 1)
-        rows = (anchor_rows(level[one].detach(), mask[one]) for level, mask in zip(maps, marked))
-        return [widen(level).T[:, :, None] for level in rows]
-
-    return [
-        head._predict_by_feat_single(
-            cls_score_list=compact(logits, image),
-            bbox_pred_list=compact(deltas, image),
-            score_factor_list=[None] * len(logits),
-            mlvl_priors=[level[mask[image].flatten()] for level, mask in zip(anchors, marked)],
-            img_meta=meta,
-            cfg=cfg,
-            rescale=rescale,
-            with_nms=with_nms,
+    """Decode each image's candidates in float32. Half-precision NMS would keep duplicates."""
+    anchors = head.anchor_cache.grid(deltas).anchors.boxes
+    delta_rows = rows_by_image([level.detach() for level in deltas], 4)
+    detections = []
+    for meta, image_deltas, found in zip(metas, delta_rows, candidates.by_image(len(delta_rows))):
+        boxes = head.bbox_coder.decode(
+            anchors[found.anchors], widen(image_deltas[found.anchors]), max_shape=meta['img_shape']
         )
-        for image, meta in enumerate(metas)
-    ]
+        instances = InstanceData(bboxes=boxes, scores=found.scores, labels=found.labels)
+        own_cfg = copy.deepcopy(cfg)  # As in stock, an override may change it.
+        detections.append(
+            head._bbox_post_process(
+                results=instances, cfg=own_cfg, rescale=rescale, with_nms=with_nms, img_meta=meta
+            )
+        )
+    return detections

@@ -1,0 +1,44 @@
+"""The head's `voting`: the vote of `ops`, written back into the head's own outputs."""
+
+from collections.abc import Sequence
+
+from mmdet.structures.bbox import get_box_tensor
+from torch import Tensor
+
+from retina_plugin.models.targets.protocol import Head
+from retina_plugin.ops.fast.constants import widen
+from retina_plugin.ops.layout import as_rows
+from retina_plugin.ops.voting import vote
+
+
+def outputs_after_vote(
+    head: Head, logits: Sequence[Tensor], deltas: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The float32 logits and deltas that decode to the scores and boxes that anchors vote for."""
+    grid = head.anchor_cache.grid(logits)
+    coder = head.bbox_coder
+    batch_size = len(logits[0])
+    anchors = [level.repeat(batch_size, 1) for level in grid.anchors.boxes.split(grid.counts)]
+    logit_rows = [widen(as_rows(level.detach(), head.num_classes)) for level in logits]
+    delta_rows = [widen(as_rows(level.detach(), 4)) for level in deltas]
+    boxes = [get_box_tensor(coder.decode(*level)) for level in zip(anchors, delta_rows)]
+
+    voted_logits, voted_boxes = vote(
+        [level.unflatten(0, (batch_size, -1)) for level in logit_rows],
+        [level.unflatten(0, (batch_size, -1)) for level in boxes],
+        grid.sizes,
+    )
+
+    logit_maps = []
+    delta_maps = []
+    for level, size in enumerate(grid.sizes):
+        # Only the change is encoded, as a coder's `encode` need not quite undo its `decode`.
+        before = coder.encode(anchors[level], boxes[level])
+        after = coder.encode(anchors[level], voted_boxes[level].flatten(0, 1))
+        logit_maps.append(_as_map(voted_logits[level], batch_size, size))
+        delta_maps.append(_as_map(delta_rows[level] + after - before, batch_size, size))
+    return logit_maps, delta_maps
+
+
+def _as_map(rows: Tensor, batch_size: int, size: Sequence[int]) -> Tensor:
+    return rows.reshape(batch_size, *size, -1).permute(0, 3, 1, 2)
