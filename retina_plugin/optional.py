@@ -5,15 +5,19 @@ from types import ModuleType
 
 from retina_plugin.errors import UserError
 
-# The extra of setup.cfg that installs each.
-_EXTRAS = {
-    'av': 'video',
-    'onnx': 'onnx',
-    'onnxruntime': 'onnx',
-    'pyogrio': 'geo',
-    'supervision': 'track',
-    'tensorboard': 'tensorboard',
-    'trackers': 'track',
+# What pip installs to get each. The last few are always there, except where a bundle runs.
+_REQUIREMENTS = {
+    'av': "'retina-plugin[video]'",
+    'onnx': "'retina-plugin[onnx]'",
+    'onnxruntime': 'onnxruntime',
+    'pyogrio': "'retina-plugin[geo]'",
+    'supervision': "'retina-plugin[track]'",
+    'tensorboard': "'retina-plugin[tensorboard]'",
+    'trackers': "'retina-plugin[track]'",
+    'PIL': 'pillow',
+    'pi_heif': 'pi-heif',
+    'rasterio': 'rasterio tifffile',
+    'tifffile': 'rasterio tifffile',
 }
 
 
@@ -27,5 +31,5 @@ def require(library: str, feature: str) -> ModuleType:
         return import_module(library)
     except ImportError as error:
         name = library.partition('.')[0]
-        install = f"pip install 'retina-plugin[{_EXTRAS[name]}]'"
-        raise UserError(f'{feature} needs {name}. Run `{install}`.') from error
+        advice = f'Run `pip install {_REQUIREMENTS[name]}`.'
+        raise UserError(f'{feature} needs {name}. {advice}') from error

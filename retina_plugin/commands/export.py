@@ -12,12 +12,12 @@ from retina_plugin.outputs import Outputs
 from retina_plugin.runtime.cap import default_cap
 from retina_plugin.runtime.images.input import Input
 from retina_plugin.runtime.images.resizing import ResizeRule
+from retina_plugin.runtime.onnx_network import OnnxNetwork, Shape
 from retina_plugin.toolkit.export.check import check_graph
 from retina_plugin.toolkit.export.decode_graph import TOP_K
 from retina_plugin.toolkit.export.graph import build_graph
 from retina_plugin.toolkit.export.result import Exported, int8_warnings
 from retina_plugin.toolkit.export.trial import Trial
-from retina_plugin.toolkit.predict.onnx_network import OnnxNetwork, Shape
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
 _SIDES = range(32, 4097)  # Of a fixed shape. The check runs the network at that size.

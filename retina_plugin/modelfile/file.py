@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from retina_plugin.compat import ssd_head
 from retina_plugin.compat.registry_imports import no_registry_imports
-from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.input import input_of, settle_for_testing
 from retina_plugin.config.lookup import (
@@ -31,11 +30,11 @@ from retina_plugin.config.zoo import student_of
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath, atomic_write
 from retina_plugin.modelfile import stored_config
+from retina_plugin.modelfile.migration import open_checkpoint
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
 from retina_plugin.models.prior import settle_prior, stored_prior
+from retina_plugin.runtime.formats import FORMAT_VERSION
 from retina_plugin.runtime.images.input import Input
-
-FORMAT_VERSION = 3  # The newest that this version reads.
 
 
 @dataclass
@@ -85,14 +84,12 @@ def portable_config(cfg: Config) -> dict[str, Any]:
     return stored_config.plain(dict(config, model_input=settled) if settled else config)
 
 
-def format_for(config: Mapping[str, Any], seen: str | None) -> int:
-    """The oldest format whose readers would miss nothing.
+def format_for(config: Mapping[str, Any], seen: str | None) -> int:  # TEMPORARY
+    return FORMAT_VERSION
 
-    Those of format 1 know no `model_input`, and would score the model on its training images.
-    """
-    preprocessor = type_name(config.get('model', {}).get('data_preprocessor') or {})
-    is_new = seen or input_of(config).given() or preprocessor == 'BatchedDetDataPreprocessor'
-    return FORMAT_VERSION if is_new else 1
+
+def require_known_version(checkpoint: Mapping[str, Any], source: str) -> None:  # TEMPORARY
+    pass
 
 
 def seen_in(checkpoint: Mapping[str, Any]) -> str | None:
@@ -105,26 +102,16 @@ def save_model(path: StrPath, model: ModelFile) -> None:
     run = dict(seed=model.seed, validated_on=model.validated_on)
     run = {key: value for key, value in run.items() if value is not None}
     content = dict(
-        format_version=format_for(model.config, model.seen),
+        format_version=FORMAT_VERSION,
         state_dict={name: value.detach().cpu() for name, value in model.state_dict.items()},
         meta=dict(dataset_meta=dict(classes=tuple(model.classes)), **run),
-        **({} if model.seen is None else {'seen': model.seen}),
+        seen=model.seen,
         config=stored_config.plain(model.config),
         thresholds=stored_config.plain(model.thresholds),
         metrics=stored_config.plain(model.metrics),
     )
     with atomic_write(path) as file:
         torch.save(content, file)
-
-
-def require_known_version(checkpoint: Mapping[str, Any], source: str) -> None:
-    """Raise a UserError for a model file in a format that this version can't read."""
-    version = checkpoint.get('format_version', FORMAT_VERSION)
-    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
-        raise UserError(
-            f'{source} is in model format {version}, and this version reads formats 1 to '
-            f'{FORMAT_VERSION}. Upgrade retina-plugin.'
-        )
 
 
 def load_model(path: StrPath, config: StrPath | Config | None = None) -> ModelFile:
@@ -137,15 +124,15 @@ def load_model(path: StrPath, config: StrPath | Config | None = None) -> ModelFi
         UserError: It is damaged, unsafe or of a newer format, or there is no config.
     """
     cfg = load_config(config) if isinstance(config, str | os.PathLike) else config
-    return model_in(load_checkpoint(path), os.fspath(path), cfg)
+    return model_in(open_checkpoint(path), os.fspath(path), cfg)
 
 
 def model_in(content: Mapping[str, Any], source: str, cfg: Config | None = None) -> ModelFile:
-    """`load_model`, for a file that is already open."""
-    require_known_version(content, source)
+    """`load_model`, for what `open_checkpoint` gave."""
     classes = classes_in(content)
     if cfg is not None:
-        config, classes = _as_trained(cfg, trained_input(content)), classes or _classes_of(cfg)
+        config = _as_trained(cfg, trained_input(content))
+        classes = classes or _classes_of(cfg)
         set_class_count(config['model'], len(classes))
         settle_prior(config['model'], stored_prior(content))
     elif 'format_version' in content:
@@ -158,12 +145,13 @@ def model_in(content: Mapping[str, Any], source: str, cfg: Config | None = None)
             f'{source} was not written by `retina train`, so it has no config that is safe to '
             'read. Convert it with `retina import`, or give its config with --config.'
         )
-    thresholds, metrics = (
-        thresholds_in(content, config['model']),
-        dict(content.get('metrics') or {}),
-    )
     return ModelFile(
-        weights_in(content, source), classes, config, thresholds, metrics, seen=seen_in(content)
+        state_dict=weights_in(content, source),
+        classes=classes,
+        config=config,
+        thresholds=thresholds_in(content, config['model']),
+        metrics=dict(content.get('metrics') or {}),
+        seen=seen_in(content),
     )
 
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from mmengine.structures import InstanceData
 
 Thresholds = np.ndarray | float  # (C,) by label, or one score for every class.
 _Self = TypeVar('_Self', bound='Boxes')
@@ -29,14 +27,11 @@ class Boxes:
         return Boxes(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64))
 
     @staticmethod
-    def of_instances(instances: Any) -> 'Boxes':
-        """From MMDetection's `pred_instances`, or a dict of its fields."""
-        boxes, scores, labels = (as_array(instances[key]) for key in ('bboxes', 'scores', 'labels'))
-        return Boxes(boxes.reshape(-1, 4), scores, labels.astype(np.int64))
+    def of_instances(instances: Any) -> 'Boxes':  # TEMPORARY
+        return _instances().boxes_of(instances)
 
-    def as_instances(self) -> InstanceData:
-        boxes, scores, labels = map(torch.from_numpy, (self.boxes, self.scores, self.labels))
-        return InstanceData(bboxes=boxes, scores=scores, labels=labels)
+    def as_instances(self) -> Any:  # TEMPORARY
+        return _instances().as_instances(self)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -68,7 +63,16 @@ class Boxes:
         return replace(self, boxes=self.boxes + np.array([x, y, x, y], np.float32))
 
 
-def as_array(values: Any) -> np.ndarray:
-    """A tensor, or MMDetection's `HorizontalBoxes`, in float32, as NumPy has no bfloat16."""
-    values = getattr(values, 'tensor', values)
-    return np.asarray(values.detach().cpu().float() if isinstance(values, torch.Tensor) else values)
+def to_xywh(boxes: np.ndarray) -> np.ndarray:
+    """(N, 4) corners to COCO's corner and size."""
+    return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
+
+
+def as_array(values: Any) -> np.ndarray:  # TEMPORARY
+    return _instances().as_array(values)
+
+
+def _instances() -> Any:  # TEMPORARY
+    from importlib import import_module
+
+    return import_module('retina_plugin.evaluation.instances')

@@ -1,16 +1,11 @@
-"""From a network's candidates to a view's boxes: the model's `test_cfg`, and its NMS."""
+"""How a network's candidates become a view's boxes: the model's `test_cfg`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import torch
-from mmcv.ops import batched_nms
-
 from retina_plugin.errors import UserError
-from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.cap import MAX_DETECTIONS, candidates_for
-from retina_plugin.runtime.nms import bounded
 
 _SOFT_METHODS = ('naive', 'linear', 'gaussian')
 
@@ -39,11 +34,13 @@ class Decoding:
     soft_min_score: float = 0.001
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            value = getattr(self, each.name)
-            kind: Any = each.type
-            if not isinstance(value, int | kind if isinstance(0.0, kind) else kind):
-                raise UserError(f"The model's {each.name} can't be {value!r}.")
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            kind: Any = setting.type
+            if isinstance(0.0, kind):
+                kind = kind | int
+            if not isinstance(value, kind):
+                raise UserError(f"The model's {setting.name} can't be {value!r}.")
         if self.soft not in (None, *_SOFT_METHODS):
             raise UserError(f'Soft-NMS has no method {self.soft!r}. Use one of {_SOFT_METHODS}.')
         if self.iou is None and (self.soft or self.class_agnostic):
@@ -110,16 +107,3 @@ class Decoding:
         nms = dict(type='nms', iou_threshold=self.iou, class_agnostic=self.class_agnostic)
         soft = dict(method=self.soft, sigma=self.sigma, min_score=self.soft_min_score)
         return {**nms, **soft, 'type': 'soft_nms'} if self.soft else nms
-
-    def suppress(self, candidates: Boxes) -> Boxes:
-        """Drop small boxes and run NMS, as MMDetection does when it tests.
-
-        It may stop once it has more than `max_detections`, which are left for the caller to cut.
-        """
-        found = candidates.longer_than(self.min_size)
-        if not len(found):
-            return found
-        boxes, scores, labels = map(torch.from_numpy, (found.boxes, found.scores, found.labels))
-        nms = bounded(self.nms, self.max_detections) if self.nms else None
-        scored, kept = batched_nms(boxes, scores, labels, nms)
-        return replace(found.select(kept.numpy()), scores=scored[:, -1].numpy())

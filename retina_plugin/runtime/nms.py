@@ -1,51 +1,56 @@
-"""NMS whose work follows the boxes that are wanted, not the candidates.
+"""NMS without PyTorch, for an ONNX file that gives only candidates."""
 
-One pass over n candidates takes time, and on a GPU memory, in proportion to n squared. A box's fate
-depends only on better ones, so taking them in blocks, best first, gives the same boxes.
-"""
+from dataclasses import replace
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
+import cv2
+import numpy as np
 
-import torch
-from mmcv import ops
-from torch import Tensor
-
-_FIRST_BLOCK, _LARGEST_BLOCK = 2048, 32768
-_SOFT_CANDIDATES = 20_000  # Soft-NMS keeps nearly all, so it can't stop early.
+from retina_plugin.runtime.boxes import Boxes, to_xywh
+from retina_plugin.runtime.cap import SOFT_CANDIDATES
+from retina_plugin.runtime.decoding import Decoding
+from retina_plugin.runtime.merging import pairwise_iou
 
 
-def most_candidates(nms: Mapping[str, Any], per_level: int) -> int:
-    """With this many candidates or more, a view may have had others that NMS never saw."""
-    return min(per_level, _SOFT_CANDIDATES) if nms.get('type') == 'soft_nms' else per_level
+def suppress(candidates: Boxes, decoding: Decoding) -> Boxes:
+    """What MMDetection's NMS or soft-NMS keeps, best first."""
+    if decoding.soft:
+        return _soft_nms(candidates.best_first().select(slice(SOFT_CANDIDATES)), decoding)
+    rows = cv2.dnn.NMSBoxesBatched(
+        to_xywh(candidates.boxes.astype(float)),  # type: ignore[arg-type]
+        candidates.scores,  # type: ignore[arg-type]
+        _groups(candidates, decoding),  # type: ignore[arg-type]
+        score_threshold=0,
+        nms_threshold=float(decoding.iou or 0),
+    )
+    return candidates.select(np.array(rows, int))
 
 
-def bounded(
-    nms: Mapping[str, Any], limit: int, seen: Callable[[Tensor], None] | None = None
-) -> dict[str, Any]:
-    """A `test_cfg.nms` that may stop once it has kept over `limit` boxes.
+def _soft_nms(candidates: Boxes, decoding: Decoding) -> Boxes:
+    """Take the best box, lower the scores of those that it overlaps, and so on (Bodla et al.)."""
+    groups = _groups(candidates, decoding)
+    scores = candidates.scores.copy()
+    waiting = np.arange(len(candidates))
+    kept: list[int] = []
+    while len(waiting) and len(kept) <= decoding.max_detections:
+        best = waiting[scores[waiting].argmax()]
+        kept.append(best)
+        waiting = waiting[waiting != best]
+        rivals = waiting[groups[waiting] == groups[best]]
+        iou = pairwise_iou(candidates.boxes[[best]], candidates.boxes[rivals])[0]
+        scores[rivals] *= _decay(np.nan_to_num(iou), decoding)
+        waiting = waiting[scores[waiting] >= decoding.soft_min_score]
+    return replace(candidates, scores=scores).select(np.array(kept, int))
 
-    Args:
-        seen: Is given the candidates' scores at each run.
-    """
-    kind = nms.get('type', 'nms')
-    if kind not in ('nms', 'soft_nms'):
-        return dict(nms)
 
-    def run(boxes: Tensor, scores: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
-        if seen:
-            seen(scores)
-        order = scores.argsort(descending=True, stable=True)
-        if kind == 'soft_nms':
-            rows = order[:_SOFT_CANDIDATES]
-            scored, picks = ops.soft_nms(boxes[rows], scores[rows], **settings)
-            return scored, rows[picks]
-        kept, done = order[:0], 0
-        while done < len(order) and len(kept) <= limit:
-            block = order[done : done + min(max(done, _FIRST_BLOCK), _LARGEST_BLOCK)]
-            rows, done = torch.cat([kept, block]), done + len(block)
-            kept = rows[ops.nms(boxes[rows], scores[rows], **settings)[1]]
-        return torch.cat([boxes[kept], scores[kept, None]], dim=1), kept
+def _decay(iou: np.ndarray, decoding: Decoding) -> np.ndarray:
+    if decoding.soft == 'gaussian':
+        return np.exp(-iou * iou / decoding.sigma)
+    lowered = 1 - iou if decoding.soft == 'linear' else 0
+    return np.where(iou < decoding.iou, 1, lowered)
 
-    return dict(nms, type=run, split_thr=math.inf)
+
+def _groups(candidates: Boxes, decoding: Decoding) -> np.ndarray:
+    """(N,) int32. A box suppresses only those of its own group."""
+    if decoding.class_agnostic:
+        return np.zeros(len(candidates), np.int32)
+    return candidates.labels.astype(np.int32)

@@ -23,9 +23,9 @@ from retina_plugin import Detector
 from retina_plugin.commands.cli import main
 from retina_plugin.config.catalog import load_config
 from retina_plugin.errors import UserError
+from retina_plugin.runtime.onnx_network import OnnxNetwork
 from retina_plugin.toolkit.export import graph as onnx_graph
 from retina_plugin.toolkit.export.check import check_graph
-from retina_plugin.toolkit.predict.onnx_network import OnnxNetwork
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
 pytestmark = pytest.mark.filterwarnings('ignore:The cap of')
@@ -204,8 +204,8 @@ def test_a_missing_extra_says_how_to_install_it(tmp_path, folder, monkeypatch, c
 @pytest.mark.parametrize(
     ('key', 'value', 'message'),
     [
-        ('retina_format', '4', 'retina export'),
-        ('retina_format', '2', 'damaged'),
+        ('retina_format', '5', 'Upgrade'),
+        ('reading', '{"size": 1, "resize": 2}', 'damaged'),
         ('classes', '__import__("os").mkdir("ran")', 'damaged'),
         ('classes', '"cat"', 'damaged'),
         ('classes', '["cat"]', 'too few classes'),

@@ -47,7 +47,7 @@ def test_the_files_remember_how_to_read_images(tiled, survey, tmp_path):
         assert (detector.input.tile, detector.input.bands) == (64, (4, 2, 1))
         assert detector.input.scaling == pytest.approx(np.percentile(values, [0.1, 99.9]), abs=2)
     assert_same(*(detector(survey / 'a.tif') for detector in detectors))
-    assert read(tiled.model)['format_version'] == 3
+    assert read(tiled.model)['format_version'] == 4
     assert 'scaled from 100 (black) to 2000' in next(tiled.work_dir.glob('*/*.log')).read_text()
 
 

@@ -59,7 +59,7 @@ def test_what_was_trained_on_is_left_out_of_any_export(first, file, tmp_path):
 
 def test_the_record_is_small_and_has_no_names(first):
     content = read(first[0].model)
-    assert content['format_version'] == 3 and len(content['seen']) < 10 * 72
+    assert content['format_version'] == 4 and len(content['seen']) < 10 * 72
     assert b'a_0.png' not in first[0].model.read_bytes()
 
 

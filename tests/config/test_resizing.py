@@ -40,7 +40,6 @@ def built(steps):
 def test_the_rule_gives_the_pixels_and_factors_of_the_stock_steps(steps):
     rule, stock = rule_of_pipeline(steps) or ResizeRule(), built(steps)
     assert ResizeRule.from_dict(json.loads(json.dumps(rule.as_dict()))) == rule
-    assert rule.is_plain == (steps == [FIT])
     for size in [*np.random.default_rng(0).integers(20, 200, (30, 2)).tolist(), (900, 2), (2, 900)]:
         image = picture(0, *size)
         expected = stock(dict(img=image[..., ::-1].copy()))

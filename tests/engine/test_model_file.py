@@ -62,8 +62,8 @@ def test_a_stock_checkpoint_needs_its_config(project, content, tmp_path):
 
 
 def test_a_newer_format_is_refused(content, tmp_path):
-    with pytest.raises(UserError, match='format 4.*Upgrade'):
-        load_model(saved({**content, 'format_version': 4}, tmp_path))
+    with pytest.raises(UserError, match='format 5.*Upgrade'):
+        load_model(saved({**content, 'format_version': 5}, tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 """Files in format 1 open whole. `helpers.format_1` spells them out."""
 
+import copy
+import json
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -27,13 +31,13 @@ def test_it_detects_what_mmdetection_does_with_the_same_file(content, tmp_path):
     np.testing.assert_allclose(found.scores, expected.scores, atol=1e-5)
 
 
-def test_a_model_file_is_saved_again_as_it_was(tmp_path):
+def test_a_model_file_is_saved_again_whole_in_the_newest_format(tmp_path):
     old = model_file()
     torch.save(old, tmp_path / 'old.pth')
     save_model(tmp_path / 'new.pth', load_model(tmp_path / 'old.pth'))
     new = read(tmp_path / 'new.pth')
     torch.testing.assert_close(new.pop('state_dict'), old.pop('state_dict'), rtol=0, atol=0)
-    assert new == old
+    assert new == old | dict(format_version=4, seen=None)
 
 
 def test_a_checkpoint_resumes_where_it_was(tmp_path):
@@ -56,11 +60,24 @@ def test_an_onnx_file_keeps_its_classes_thresholds_and_size(tmp_path):
     assert found.boxes.tolist() == [[8, 16, 40, 48]]
 
 
-@pytest.mark.parametrize('setting', [dict(tile=480), dict(bands=(3, 2, 1)), dict(scaling=(0, 900))])
-def test_what_format_1_would_overlook_makes_format_3(setting, tmp_path):
-    torch.save(model_file(), tmp_path / 'old.pth')
-    file = load_model(tmp_path / 'old.pth')
-    file.config['model_input'] = setting
-    save_model(tmp_path / 'new.pth', file)
-    assert read(tmp_path / 'new.pth')['format_version'] == 3
-    assert load_model(tmp_path / 'new.pth').config == file.config
+def test_settings_that_are_gone_or_changed_their_default_are_migrated(tmp_path):
+    old = copy.deepcopy(model_file())
+    old['config']['model']['bbox_head'].update(sampled_backward=64, label_smoothing=0.1)
+    torch.save(old, tmp_path / 'old.pth')
+    head = load_model(tmp_path / 'old.pth').config['model']['bbox_head']
+    assert 'sampled_backward' not in head and head['loss_cls']['quality'] is False
+
+
+def test_a_threshold_from_under_the_cap_is_lowered_once_in_either_file(tmp_path):
+    thresholds = {'cat': 0.95, 'dog': 0.6, 'owl': 0.25}
+    torch.save(model_file() | dict(thresholds=thresholds), tmp_path / 'old.pth')
+    graph = onnx.parser.parse_model(GRAPH)
+    onnx.helper.set_model_props(graph, METADATA | dict(thresholds=json.dumps(thresholds)))
+    onnx.save(graph, tmp_path / 'old.onnx')
+    for name in ('old.pth', 'old.onnx'):
+        with pytest.warns(UserWarning, match=r"for \['cat', 'dog'\].*\['cat'\] are lowered"):
+            assert Detector(tmp_path / name).thresholds == thresholds | {'cat': 0.5}
+    with pytest.warns(UserWarning, match='older model'):
+        file = load_model(tmp_path / 'old.pth')
+    save_model(tmp_path / 'new.pth', replace(file, thresholds=thresholds))
+    assert Detector(tmp_path / 'new.pth').thresholds == thresholds

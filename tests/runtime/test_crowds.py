@@ -15,9 +15,8 @@ from mmengine import ConfigDict, DefaultScope
 from PIL import Image
 
 import retina_plugin as rp
-from retina_plugin.evaluation import budget
+from retina_plugin.evaluation import budget, nms
 from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
-from retina_plugin.runtime import nms
 
 SIDE, STEP = 640, 16
 DOTS = [(x, y) for y in range(STEP, SIDE, STEP) for x in range(STEP, SIDE, STEP)]  # 1,521.
@@ -143,7 +142,7 @@ def test_an_older_threshold_from_under_the_cap_never_loses_a_crowd_silently(
     content = torch.load(crowd / 'model.pth') | dict(thresholds=dict(dot=threshold))
     torch.save(content, new := tmp_path / 'new.pth')
     del content['seen']
-    torch.save(content, old := tmp_path / 'old.pth')
+    torch.save(content | dict(format_version=2), old := tmp_path / 'old.pth')
     kept = len(rp.Detector(new)(crowd / 'dots.png'))
     assert kept < len(DOTS)
     with pytest.warns(UserWarning, match='older model.*--load-from'):

@@ -8,18 +8,31 @@ from typing import Any
 import numpy as np
 
 from retina_plugin.errors import UserError
+from retina_plugin.optional import require
 from retina_plugin.runtime.images.values import Size
 
 MAX_SIDE = 16384
-_INTERPOLATIONS = ('nearest', 'bilinear', 'bicubic', 'area', 'lanczos', 'torchvision')
+_OPENCV_INTERPOLATIONS = dict(
+    nearest='INTER_NEAREST',
+    bilinear='INTER_LINEAR',
+    bicubic='INTER_CUBIC',
+    area='INTER_AREA',
+    lanczos='INTER_LANCZOS4',
+)
+_OPENCV_BORDERS = dict(
+    constant='BORDER_CONSTANT',
+    edge='BORDER_REPLICATE',
+    reflect='BORDER_REFLECT_101',
+    symmetric='BORDER_REFLECT',
+)
 RESIZES = ('Resize', 'FixScaleResize', 'FixShapeResize', 'ResizeShortestEdge', 'TorchvisionResize')
 _CHOICES = dict(
-    interpolation=_INTERPOLATIONS,
+    interpolation=(*_OPENCV_INTERPOLATIONS, 'torchvision'),
     method=RESIZES,
     backend=('cv2', 'pillow'),
-    pad_mode=('constant', 'edge', 'reflect', 'symmetric'),
+    pad_mode=tuple(_OPENCV_BORDERS),
 )
-_FORMAT_1 = ('scale', 'keep_ratio', 'interpolation')
+_ALWAYS_STATED = ('scale', 'keep_ratio', 'interpolation')
 
 
 @dataclass(frozen=True)
@@ -68,18 +81,12 @@ class ResizeRule:
         return cls(**{**values, **pairs})
 
     def as_dict(self) -> dict[str, Any]:
-        """The fields of format 1, and any other that is set."""
-        values = ((each, getattr(self, each.name)) for each in fields(self))
+        """The scale, `keep_ratio` and the interpolation, and any other field that is set."""
         return {
-            each.name: value
-            for each, value in values
-            if each.name in _FORMAT_1 or value != each.default
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if field.name in _ALWAYS_STATED or getattr(self, field.name) != field.default
         }
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether format 1 can say it."""
-        return self.scale is not None and tuple(self.as_dict()) == _FORMAT_1
 
     @property
     def longer_side(self) -> int | None:
@@ -114,7 +121,8 @@ class ResizeRule:
         if self.scale and self.method == 'ResizeShortestEdge':
             return f'{self.scale[0]} on the shorter side'
         if self.scale:
-            return f'{"up to " * self.keep_ratio}{self.scale[0]} x {self.scale[1]}'
+            size = f'{self.scale[0]} x {self.scale[1]}'
+            return f'up to {size}' if self.keep_ratio else size
         if self.factor:
             return f"{max(self.factor):g} times each image's size"
         return "each image's own size"
@@ -147,17 +155,25 @@ def _scaled(size: Size, x: float, y: float | None = None) -> Size:
 
 
 def resize(image: np.ndarray, rule: ResizeRule | None) -> np.ndarray:
-    """Resize and pad an (H, W, 3) RGB image. With no rule it keeps its size."""
+    """Resize and pad an (H, W, 3) RGB image, as mmcv does. With no rule it keeps its size."""
     if rule is None:
         return image
-    import mmcv
+    import cv2  # A command's options import this module, and `--help` should not wait for OpenCV.
 
-    own, interpolation = (image.shape[1], image.shape[0]), rule.interpolation
-    if interpolation == 'torchvision':  # It does not round the pixels.
-        image, interpolation = image.astype(np.float32), 'bilinear'
-    size, padded = rule.size(*own), rule.input_size(*own)
-    image = mmcv.imresize(image, size, interpolation=interpolation, backend=rule.backend)
-    if padded == size:
+    own = image.shape[1], image.shape[0]
+    size = rule.size(*own)
+    if rule.interpolation == 'torchvision':  # It does not round the pixels.
+        image = cv2.resize(image.astype(np.float32), size, interpolation=cv2.INTER_LINEAR)
+    elif rule.backend == 'pillow':
+        pillow = require('PIL.Image', "This model's way of resizing")
+        method = pillow.Resampling[rule.interpolation.upper()]
+        image = np.array(pillow.fromarray(image).resize(size, method))
+    else:
+        method = getattr(cv2, _OPENCV_INTERPOLATIONS[rule.interpolation])
+        image = cv2.resize(image, size, interpolation=method)
+    right, below = np.subtract(rule.input_size(*own), size).tolist()
+    if not right and not below:
         return image
-    value = tuple(np.broadcast_to(rule.pad_value, 3).tolist())
-    return mmcv.impad(image, shape=padded[::-1], pad_val=value, padding_mode=rule.pad_mode)
+    border = getattr(cv2, _OPENCV_BORDERS[rule.pad_mode])
+    color = np.broadcast_to(rule.pad_value, 3).tolist()
+    return cv2.copyMakeBorder(image, 0, below, 0, right, border, value=color)

@@ -12,23 +12,18 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from retina_plugin.errors import UserError
+from retina_plugin.optional import require
 from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.decoding import Decoding
 from retina_plugin.runtime.merging import overlaps
+from retina_plugin.runtime.onnx_network import OUTPUTS, OnnxNetwork, open_session, run_session
 from retina_plugin.runtime.path import Rules, detect
+from retina_plugin.runtime.settings import Settings
+from retina_plugin.runtime.view import Viewer
 from retina_plugin.toolkit.export.decode_graph import TOP_K
 from retina_plugin.toolkit.export.graph import CANDIDATES, MIN_SCORE, describe_outputs
-from retina_plugin.toolkit.predict.onnx_network import (
-    OUTPUTS,
-    OnnxNetwork,
-    open_session,
-    require,
-    run_session,
-)
 from retina_plugin.toolkit.predict.pixels import open_image
-from retina_plugin.toolkit.predict.settings import Settings
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
-from retina_plugin.toolkit.predict.view import Viewer
 
 # (images, height, width). Neither is the traced size. The second is a multiple of the stride, and
 # takes several of a transformer's windows.
@@ -90,7 +85,8 @@ def _check_path(
     for image, output, (real, _) in zip(images, outputs, found, strict=True):
         wanted = output.select(output.scores > decoding.min_score)
         wanted = wanted.cut_to(image.shape[1::-1]) if exported.shape else wanted
-        wanted = wanted if settings.has_nms else decoding.suppress(wanted)
+        if not settings.has_nms:
+            wanted = exported.suppress(wanted.longer_than(decoding.min_size), decoding)
         same = np.array_equal(real.boxes, wanted.boxes[: decoding.max_detections])
         _expect(same, 'the lowest score kept' if settings.has_nms else 'the detections')
 

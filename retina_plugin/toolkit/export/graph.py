@@ -16,10 +16,10 @@ from retina_plugin.errors import UserError
 from retina_plugin.models import BatchedDetDataPreprocessor, MultiViewRetinaNet
 from retina_plugin.models.extra.torchvision_anchors import TorchvisionAnchors
 from retina_plugin.optional import require
+from retina_plugin.runtime.onnx_network import CUT_SHORT, OUTPUTS, PAD_COLOR, Shape
+from retina_plugin.runtime.settings import Settings
 from retina_plugin.toolkit.export.decode_graph import NO_LABEL, TOP_K, TopCandidates, in_rounds
 from retina_plugin.toolkit.export.tracing import trace
-from retina_plugin.toolkit.predict.onnx_network import CUT_SHORT, OUTPUTS, PAD_COLOR, Shape
-from retina_plugin.toolkit.predict.settings import Settings
 from retina_plugin.toolkit.predict.torch_network import stops_before_nms
 
 CANDIDATES = tuple(f'candidate_{name}' for name in OUTPUTS)

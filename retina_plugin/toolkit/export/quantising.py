@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from retina_plugin.optional import require
-from retina_plugin.toolkit.predict.onnx_network import INPUT, as_batch
+from retina_plugin.runtime.onnx_network import INPUT, as_batch
 
 # These give the scores and the box deltas, which 256 steps would round into ties and loose boxes.
 _FLOAT_CONVS = ('/retina_cls', '/retina_reg')

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from retina_plugin.runtime.onnx_network import Shape
 from retina_plugin.toolkit.export.check import Agreement
-from retina_plugin.toolkit.predict.onnx_network import Shape
 
 MAX_AP_LOST = 1.0
 

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from retina_plugin.errors import UserError
-from retina_plugin.toolkit.predict.onnx_network import INPUT, Shape
+from retina_plugin.runtime.onnx_network import INPUT, Shape
 
 OPSET = 17
 _ANY_SHAPE = (97, 130)  # Not square and no multiple of a stride, so no shortcut gets recorded.

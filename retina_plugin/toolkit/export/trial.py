@@ -18,12 +18,12 @@ from retina_plugin.data.samples.unseen import for_scoring
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation.metric import RetinaMetric
 from retina_plugin.progress import progress
+from retina_plugin.runtime.onnx_network import OnnxNetwork
+from retina_plugin.runtime.settings import Settings
 from retina_plugin.toolkit.export.quantising import quantise
 from retina_plugin.toolkit.export.result import Measured
 from retina_plugin.toolkit.predict.detector import Detector
-from retina_plugin.toolkit.predict.onnx_network import OnnxNetwork
 from retina_plugin.toolkit.predict.onnx_score import LOADING, build_dataset, score_dataset
-from retina_plugin.toolkit.predict.settings import Settings
 
 CALIBRATION_IMAGES = 64
 _TIMED_IMAGES = 10

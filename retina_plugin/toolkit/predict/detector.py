@@ -5,10 +5,9 @@ import math
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
 from numbers import Real
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -17,26 +16,22 @@ from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath
 from retina_plugin.progress import progress
 from retina_plugin.runtime.boxes import Boxes
-from retina_plugin.runtime.cap import MAX_DETECTIONS, default_cap
-from retina_plugin.runtime.decoding import Decoding
 from retina_plugin.runtime.images.raster import Raster
-from retina_plugin.runtime.merging import same_object
-from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules, detect
+from retina_plugin.runtime.network import Network
+from retina_plugin.runtime.onnx_network import OnnxNetwork
+from retina_plugin.runtime.predictor import Choices, Predictor
 from retina_plugin.runtime.tiles import tile_windows
+from retina_plugin.runtime.view import View
 from retina_plugin.toolkit.predict.detections import Detections
-from retina_plugin.toolkit.predict.onnx_network import OnnxNetwork
-from retina_plugin.toolkit.predict.options import Detecting, Threshold
+from retina_plugin.toolkit.predict.options import Detecting
 from retina_plugin.toolkit.predict.pixels import ImageLike, open_image
-from retina_plugin.toolkit.predict.settings import Settings
-from retina_plugin.toolkit.predict.torch_network import TorchNetwork
-from retina_plugin.toolkit.predict.view import View, Viewer
 from retina_plugin.toolkit.video.tracking.camera import Scene
 from retina_plugin.toolkit.video.tracking.tracker import Moment, follow, library
 
 UNSURE = 0.5  # A box is unsure from this share of its class's threshold up to the threshold.
 
 
-class Detector:
+class Detector(Predictor):
     """Finds objects in images: `Detector('model.pth')('street.jpg')`.
 
     An image is a path, a PIL image or an (H, W, 3) uint8 array in **RGB** order. OpenCV and mmcv
@@ -45,13 +40,8 @@ class Detector:
     {args}
 
     Attributes:
+        classes: The model's classes, in label order.
         thresholds: The lowest score that is kept, by class.
-        sure: The lowest score that counts as an object, by class. It differs only under 'all'.
-        input: The tile, bands, scaling and resize rule in use.
-        max_detections: The cap for an image, or for each tile.
-        cap_advice: What to do if the cap cuts off objects.
-        nms: The NMS in use, as in a `test_cfg`.
-        rules: How images are cut, and which boxes are kept.
         open: Gives an image as the model is to see it: a `Raster`, whose slices are RGB arrays.
 
     Raises:
@@ -63,49 +53,9 @@ class Detector:
 
     def __init__(self, checkpoint: StrPath, **keywords: Any) -> None:
         asked = Detecting.of_call(checkpoint, **keywords)
-        network = _open(asked.checkpoint, asked.config, asked.device)
-        settings, everything = network.settings, asked.threshold == 'all'
-        self.classes = settings.classes
-        self.input = settings.input.changed(tile=asked.tile, bands=asked.bands)
+        choices = {choice.name: getattr(asked, choice.name) for choice in fields(Choices)}
+        super().__init__(_open_network(asked), Choices(**choices))
         self.open = functools.partial(open_image, reading=self.input)
-        self.thresholds = _thresholds(settings, asked.threshold, asked.class_thresholds)
-        common = None if everything else asked.threshold
-        self.sure = _thresholds(settings, common, asked.class_thresholds)
-        keep, self._sure, usual = (
-            np.array([each[name] for name in self.classes])
-            for each in (self.thresholds, self.sure, _thresholds(settings, None, {}))
-        )
-        tile, own = self.input.tile, settings.decoding
-        limit = default_cap(own.max_detections) if network.can_grow else own.max_detections
-        self.max_detections = limit = asked.max_detections or limit
-        decoding = own.changed(asked.class_agnostic, limit, asked.nms_iou)
-        if not everything:
-            decoding = replace(decoding, min_score=min(own.min_score, float(keep.min())))
-        if asked.soft_nms:
-            decoding = replace(decoding, soft=own.soft or 'linear')
-        if isinstance(network, OnnxNetwork):
-            decoding = _within_file(decoding, settings)
-        self.cap_advice = _cap_advice(network, limit)
-        view_cap = limit if tile else max(limit, own.max_detections)
-        decoding = replace(decoding, max_detections=view_cap)
-        self.nms = decoding.nms
-        confident = np.maximum(keep, usual)
-        as_scored = everything and not asked.class_agnostic
-        self._multi_label = asked.multi_label or everything
-        same = same_object(self.nms, self._multi_label)
-        self.rules = Rules(
-            tile=tile,
-            overlap=_checked_overlap(tile, asked.overlap),
-            view_cap=view_cap,
-            thresholds=keep,
-            same_object=1.0 if as_scored else same,
-            cap=None if tile else limit,
-            confident=confident,
-        )
-        if np.ptp(keep) and not decoding.soft:
-            # Classes then compete after the thresholds, so a box that isn't shown hides no other.
-            decoding = replace(decoding, class_agnostic=own.class_agnostic)
-        self._viewer = Viewer(network, decoding, self.input.resize, asked.batch_size, confident)
 
     @overload
     def __call__(self, images: ImageLike) -> Detections: ...
@@ -167,7 +117,7 @@ class Detector:
             return raster
 
         bar = functools.partial(progress, 'Tiles') if tile_bar else None
-        results = detect(map(opened, images), self._viewer, self.rules, bar)
+        results = self.detect(map(opened, images), bar)
         plain = (self._result(kept, found, paths.popleft()) for kept, found in results)
         if not track:
             return plain
@@ -176,7 +126,7 @@ class Detector:
 
     def require_tracking(self) -> None:
         """Raise UserError if objects can't be tracked, with these options or this installation."""
-        if self._multi_label:
+        if self.multi_label:
             raise UserError(
                 'Tracking needs one box for each object. Leave out --multi-label and '
                 '`--threshold all`.'
@@ -189,76 +139,25 @@ class Detector:
         windows = tile_windows(
             *raster.size, self.rules.tile or max(raster.size), self.rules.overlap
         )
-        return (View(raster.within(window), self._viewer.rule).pixels for window in windows)
+        return (View(raster.within(window), self.viewer.rule).pixels for window in windows)
 
     def _result(self, kept: Boxes, found: Boxes, path: str | None) -> Detections:
-        lenient = replace(self.rules, thresholds=self._sure * UNSURE)
+        sure = self.by_label(self.sure)
+        lenient = replace(self.rules, thresholds=sure * UNSURE)
         near = lenient.kept(found, preferred=found.reach(self.rules.thresholds))
         result, unsure = (
             Detections(each.boxes, each.scores, each.labels, self.classes, capped=each.capped)
-            for each in (kept, near.select(~near.reach(self._sure)))
+            for each in (kept, near.select(~near.reach(sure)))
         )
         return replace(result, unsure=unsure, source=path, reader=self.open)
 
 
-def _open(checkpoint: str, config: str | None, device: str | None) -> TorchNetwork | OnnxNetwork:
-    if Path(checkpoint).suffix.lower() != '.onnx':
-        return TorchNetwork(checkpoint, config, device)
-    if config is not None:
-        raise UserError(f'{checkpoint} holds all it needs. Leave the config out.')
-    return OnnxNetwork(checkpoint, device)
+def _open_network(asked: Detecting) -> Network:
+    if not asked.is_onnx:
+        # PyTorch and MMDetection take seconds to import.
+        from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
-
-def _cap_advice(network: TorchNetwork | OnnxNetwork, limit: int) -> str:
-    if limit >= MAX_DETECTIONS:
-        return 'Use smaller tiles, with --tile.'
-    if isinstance(network, OnnxNetwork) and limit >= network.settings.decoding.max_detections:
-        return 'Export the model.pth again with a higher --max-detections, or use smaller tiles.'
-    return 'Raise --max-detections, or use smaller tiles.'
-
-
-def _checked_overlap(tile: int | None, overlap: int | None) -> int | None:
-    if overlap is None:
-        return None
-    if tile is None:
-        raise UserError('An overlap needs a tile size too.')
-    if not tile / 10 <= overlap <= tile * 3 / 4:
-        raise UserError(
-            f'The overlap must be from a tenth to three quarters of the tile, in pixels. {overlap} '
-            f'is not, for a tile of {tile}.'
-        )
-    return overlap
-
-
-def _thresholds(
-    settings: Settings, common: Threshold, by_class: Mapping[str, float]
-) -> dict[str, float]:
-    stored, floor = settings.thresholds, settings.decoding.min_score
-    chosen = {name: max(stored.get(name, DEFAULT_THRESHOLD), floor) for name in settings.classes}
-    given = {} if common is None else dict.fromkeys(chosen, 0 if common == 'all' else common)
-    for name, value in {**given, **by_class}.items():
-        if name not in chosen:
-            raise UserError(f'The model has no class {name!r}. It has {settings.classes}.')
-        chosen[name] = float(value)
-    return chosen
-
-
-def _within_file(wanted: Decoding, settings: Settings) -> Decoding:
-    """Refuse the options that an exported graph has already settled."""
-    fixed = settings.decoding
-    for option, differs in (
-        (f'a threshold under {fixed.min_score}', wanted.min_score < fixed.min_score),
-        (
-            f'more than {fixed.max_detections} detections',
-            wanted.max_detections > fixed.max_detections,
-        ),
-        (f'an IoU other than {fixed.iou}', wanted.iou != fixed.iou),
-        ('class-agnostic NMS', wanted.class_agnostic != fixed.class_agnostic),
-        ('soft-NMS', wanted.soft != fixed.soft),
-    ):
-        if differs and settings.has_nms:
-            raise UserError(
-                f"This ONNX file has its NMS inside, so it can't give {option}. Use the model.pth, "
-                'or export it again with --no-nms.'
-            )
-    return replace(wanted, per_level=fixed.per_level)
+        return TorchNetwork(asked.checkpoint, asked.config, asked.device)
+    if asked.config is not None:
+        raise UserError(f'{asked.checkpoint} holds all it needs. Leave the config out.')
+    return OnnxNetwork(asked.checkpoint, asked.device)

@@ -12,6 +12,7 @@ from mmengine.registry import DefaultScope
 
 from retina_plugin.config.lookup import inner_datasets
 from retina_plugin.evaluation.budget import room_in
+from retina_plugin.evaluation.instances import as_instances
 from retina_plugin.evaluation.metric import retina_metrics
 from retina_plugin.progress import progress
 from retina_plugin.runtime.cap import COCO_CAP
@@ -51,7 +52,7 @@ def score_dataset(
         raster = open_raster(info['img_path'], detector.input, size).within(region)
         found = next(detector.stream([raster])).moved(*region[:2])
         sample = dict(info, ori_shape=size[::-1], capped=found.capped, **_packed(info))
-        evaluator.process([dict(sample, pred_instances=found.as_instances().to_dict())])
+        evaluator.process([dict(sample, pred_instances=as_instances(found).to_dict())])
     return evaluator.evaluate(len(dataset))
 
 

@@ -19,8 +19,6 @@ from retina_plugin.options import (
     whole,
 )
 
-Threshold = float | Literal['all'] | None
-
 
 def _share(value: Any) -> float:
     return only(NUMBER.clean(value), 0 <= value <= 1)
@@ -49,7 +47,7 @@ class Detecting(Record):
     checkpoint: str = argument('A model.pth, an ONNX file, or with a config any checkpoint.', PATH)
     config: str | None = as_in(Options, 'config')
     device: str | None = as_in(Options, 'device')
-    threshold: Threshold = option(
+    threshold: float | Literal['all'] | None = option(
         'The lowest score to keep. By default, what was chosen for each class on validation data. '
         "'all' keeps every detection that `retina test` scores.",
         _THRESHOLD,
@@ -82,3 +80,7 @@ class Detecting(Record):
     )
     bands: tuple[int, ...] | None = as_in(Options, 'bands')
     batch_size: int = option('Images or tiles at a time. It changes no result.', whole(), 4)
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.checkpoint.lower().endswith('.onnx')

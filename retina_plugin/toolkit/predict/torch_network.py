@@ -1,4 +1,4 @@
-"""A checkpoint, run by PyTorch."""
+"""A checkpoint, run by PyTorch, as a `Network`."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmcv.ops import MaskedConv2d
+from mmcv.ops import MaskedConv2d, batched_nms
 from mmdet import models
 from mmdet.datasets.transforms import RandomCenterCropPad
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
@@ -17,15 +17,17 @@ from mmengine import ConfigDict
 from retina_plugin.compat.device import choose_device
 from retina_plugin.config.lookup import type_name
 from retina_plugin.errors import UserError
+from retina_plugin.evaluation.capping import can_grow
+from retina_plugin.evaluation.instances import as_instances, boxes_of
+from retina_plugin.evaluation.nms import bounded
+from retina_plugin.evaluation.proposals import more_proposals
 from retina_plugin.files import StrPath
 from retina_plugin.modelfile.file import ModelFile, load_model
 from retina_plugin.models.fast.fallback import foreign_methods
 from retina_plugin.runtime.boxes import Boxes
-from retina_plugin.runtime.cap import MAX_DETECTIONS, can_grow
+from retina_plugin.runtime.cap import MAX_DETECTIONS
 from retina_plugin.runtime.decoding import Decoding
-from retina_plugin.runtime.nms import bounded
-from retina_plugin.runtime.proposals import more_proposals
-from retina_plugin.toolkit.predict.settings import Settings
+from retina_plugin.runtime.settings import Settings
 
 _PREDICTING = 'predict', 'predict_by_feat', '_predict_by_feat_single', '_bbox_post_process'
 
@@ -39,6 +41,8 @@ class TorchNetwork:
         UserError: The file can't be opened, its model gives no boxes, or the device is not there.
     """
 
+    is_exported = False
+
     def __init__(
         self, checkpoint: StrPath, config: StrPath | None = None, device: str | None = None
     ) -> None:
@@ -50,10 +54,10 @@ class TorchNetwork:
                 f'{checkpoint} holds a {type(self.model).__name__}, which gives no boxes. Use '
                 "MMDetection's DetInferencer."
             )
-        self._test_cfg, self._stops = dict(self._head.test_cfg or {}), stops_before_nms(self.model)
+        self._test_cfg = dict(self._head.test_cfg or {})
+        self._stops = stops_before_nms(self.model)
         self._is_masked = any(isinstance(part, MaskedConv2d) for part in self.model.modules())
         file, self._centre = _without_centring(file, self._head)
-        given = file.input
         own = self._test_cfg
         if not self._stops:  # It may have no limits, and it drops small boxes itself.
             own = dict(nms_pre=MAX_DETECTIONS, max_per_img=MAX_DETECTIONS) | own
@@ -63,7 +67,7 @@ class TorchNetwork:
             classes=['object'] if _proposes(self.model, file) else list(file.classes),
             thresholds=dict(file.thresholds),
             seen=file.seen,
-            input=given,
+            input=file.input,
             decoding=decoding,
             has_nms=not self._stops and decoding.iou is not None,
         )
@@ -72,10 +76,6 @@ class TorchNetwork:
 
     @torch.inference_mode()
     def __call__(self, images: Sequence[np.ndarray], decoding: Decoding) -> list[Boxes]:
-        """The boxes in each of several (H, W, 3) RGB images of one size, in its pixels.
-
-        They are candidates for NMS, unless `settings.has_nms`.
-        """
         if self._is_masked and len(images) > 1:  # mmcv's masked convolution takes one image.
             return [self([image], decoding)[0] for image in images]
         self._head.test_cfg = ConfigDict(self._test_cfg | self._changes(decoding))
@@ -83,8 +83,15 @@ class TorchNetwork:
         raised = decoding.max_detections > self.settings.decoding.max_detections
         with more_proposals(self.model, decoding.max_detections if raised else None):
             outputs = self.model.test_step(dict(inputs=list(inputs), data_samples=list(samples)))
-        found = [Boxes.of_instances(each.pred_instances) for each in outputs]
-        return found if self._stops else [each.best_first() for each in found]
+        results = [boxes_of(sample.pred_instances) for sample in outputs]
+        return results if self._stops else [found.best_first() for found in results]
+
+    def suppress(self, candidates: Boxes, decoding: Decoding) -> Boxes:
+        """By MMDetection's own call, so that near-ties fall as they do when it tests."""
+        given = as_instances(candidates)
+        nms = bounded(decoding.nms, decoding.max_detections) if decoding.nms else None
+        scored, kept = batched_nms(given.bboxes, given.scores, given.labels, nms)
+        return replace(candidates.select(kept.numpy()), scores=scored[:, -1].numpy())
 
     def _changes(self, decoding: Decoding) -> dict[str, Any]:
         """What `decoding` asks of the head's `test_cfg`."""

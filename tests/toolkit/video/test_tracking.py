@@ -14,8 +14,8 @@ from retina_plugin import Detector, save_predictions
 from retina_plugin.commands.cli import main
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.boxes import Boxes
+from retina_plugin.runtime.view import View
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
-from retina_plugin.toolkit.predict.view import View
 from retina_plugin.toolkit.video.files import video_writer
 from retina_plugin.toolkit.video.frames import Frame
 from retina_plugin.toolkit.video.tracking import table as tracks_table
