@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from retina_plugin.compat.training import current_val_interval, has_seed_for_each_rank, move_to
-from retina_plugin.engine.seeded_batches import SeededBatches, derive_seed, seed_host, seeded_loader
+from retina_plugin.data.samples.transport import SlotLoader
+from retina_plugin.engine.seeded_batches import SeededBatches, SeededDataset, derive_seed, seed_host
 from retina_plugin.errors import UserError
 
 
@@ -22,7 +23,7 @@ def _build_loader(runner: Runner, loader: Any, endless: bool) -> tuple[DataLoade
             'are those in the data, or let --data PATH set them.'
         )
     batches = SeededBatches(stock.batch_sampler, runner.seed, runner.rank, endless)
-    return seeded_loader(stock, batches), batches
+    return SlotLoader.like(stock, SeededDataset(stock.dataset), batch_sampler=batches), batches
 
 
 def _seed_step(runner: Runner) -> None:
@@ -90,9 +91,11 @@ class ResumableIterLoop(IterBasedTrainLoop):
         self.batches.skip = self.iter
         batches = iter(self.dataloader)
         while self.iter < self.max_iters and not self.stop_training:
-            if (batch := next(batches, None)) is None:  # It stands in for the end of an epoch.
+            batch = next(batches, None)
+            if batch is None:  # It stands in for the end of an epoch.
                 self.runner.call_hook('before_stretch')
-                batch = next(batches := iter(self.dataloader))
+                batches = iter(self.dataloader)
+                batch = next(batches)
             self.runner.model.train()
             _seed_step(self.runner)
             self.run_iter(batch)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 
 def derive_seed(*parts: int) -> int:
@@ -38,7 +37,10 @@ class SeededBatches:
     """A batch sampler that gives each batch its seed, and can start part of the way through."""
 
     def __init__(self, batches: Any, seed: int, rank: int, endless: bool) -> None:
-        self.batches, self.seed, self.rank, self.endless = batches, seed, rank, endless
+        self.batches = batches
+        self.seed = seed
+        self.rank = rank
+        self.endless = endless
         self.sampler = getattr(batches, 'sampler', None)  # DistSamplerSeedHook looks here.
         self.first_step = 0  # The step of the pass's first batch.
         self.skip = 0  # Batches already trained on. Their images are not read.
@@ -95,14 +97,3 @@ class SeededDataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SeededDataset, (self._dataset, self._extra)
-
-
-def seeded_loader(loader: DataLoader, batches: SeededBatches) -> DataLoader:
-    """A loader with the settings of `loader` that reads `batches`."""
-    settings = (
-        'num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context '
-        'prefetch_factor persistent_workers'
-    )
-    dataset: Any = SeededDataset(loader.dataset)
-    kept: dict[str, Any] = {name: getattr(loader, name) for name in settings.split()}
-    return DataLoader(dataset, batch_sampler=batches, **kept)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mmcv.transforms import LoadImageFromFile
 from mmdet.datasets import BaseDetDataset
-from mmdet.datasets.transforms import LoadAnnotations
+from mmdet.datasets.transforms import LoadAnnotations, PackDetInputs
 from mmdet.registry import DATASETS
 from mmengine.dataset import force_full_init
 from mmengine.logging import MessageHub, print_log
@@ -23,7 +23,7 @@ from retina_plugin.data.labels.layout import ALL
 from retina_plugin.data.labels.loading import DataSet, PathLike, load_data
 from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.data.labels.records import Kind, Split
-from retina_plugin.data.samples.transforms import LoadOrientedImage
+from retina_plugin.data.samples.transforms import LoadOrientedImage, PackPlanes
 from retina_plugin.errors import UserError
 
 
@@ -71,7 +71,7 @@ class RetinaDataset(BaseDetDataset):
         kwargs['serialize_data'] = False  # Workers share the columns as they are.
         super().__init__(data_root=root, lazy_init=True, **kwargs)
         self._refuse_unsupported()
-        self.pipeline.transforms = [_with_exif_rule(step) for step in self.pipeline.transforms]
+        self.pipeline.transforms = [_own_version(step) for step in self.pipeline.transforms]
         if not lazy_init:
             self.full_init()
 
@@ -245,10 +245,13 @@ def _install_patches() -> None:
         patch.install()
 
 
-def _with_exif_rule(step: Any) -> Any:
-    if type(step) is not LoadImageFromFile:
-        return step
-    return LoadOrientedImage(step.to_float32, step.color_type, step.imdecode_backend)
+def _own_version(step: Any) -> Any:
+    """Ours in place of stock's loading and packing. A subclass of either stays."""
+    if type(step) is LoadImageFromFile:
+        return LoadOrientedImage(step.to_float32, step.color_type, step.imdecode_backend)
+    if type(step) is PackDetInputs:
+        return PackPlanes(step.meta_keys)
+    return step
 
 
 def _warn(text: str) -> None:

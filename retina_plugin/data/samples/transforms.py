@@ -1,12 +1,13 @@
-"""The image loader that `RetinaDataset` puts in place of stock's, and torchvision's resizing."""
+"""The first and last steps that `RetinaDataset` puts in place of stock's, and one resize."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import cv2
 import mmcv
 import numpy as np
 from mmcv.transforms import BaseTransform, LoadImageFromFile
-from mmdet.datasets.transforms import Resize
+from mmdet.datasets.transforms import PackDetInputs, Resize
 from mmdet.registry import TRANSFORMS
 
 from retina_plugin.compat import thin_images
@@ -61,6 +62,28 @@ class LoadOrientedImage(LoadImageFromFile):
         results['img_shape'] = results['ori_shape'] = image.shape[:2]
         results.setdefault('scale_factor', (1.0, 1.0))  # Heads need it, though nothing resizes.
         return results
+
+
+class PackPlanes(PackDetInputs):
+    """`PackDetInputs`, with OpenCV to split the channels. Torch takes longer than the resize."""
+
+    def transform(self, results: dict) -> dict:
+        image = results.get('img')
+        if type(image) is np.ndarray and image.dtype == np.uint8 and image.shape[2:] == (3,):
+            # Stock's transposing then finds nothing to copy.
+            results = {**results, 'img': _planes_of(image).transpose(1, 2, 0)}
+        return super().transform(results)
+
+
+def _planes_of(image: np.ndarray) -> np.ndarray:
+    """(H, W, 3) bytes as a new, contiguous (3, H, W) array."""
+    planes = np.empty((3, *image.shape[:2]), np.uint8)
+    is_mirrored = image.strides[1] < 0  # Stock flips by a view, which OpenCV would copy slowly.
+    cv2.split(image[:, ::-1] if is_mirrored else image, list(planes))
+    if is_mirrored:
+        for plane in planes:
+            cv2.flip(plane, 1, dst=plane)
+    return planes
 
 
 @TRANSFORMS.register_module()
