@@ -26,10 +26,10 @@ from retina_plugin.data.labels.seen import Seen
 from retina_plugin.data.samples.unseen import for_scoring
 from retina_plugin.engine import data_checks, launch
 from retina_plugin.engine.checkpoints.folder import drop_other_configs
-from retina_plugin.engine.hooks.best_model import flat_metrics, headline
 from retina_plugin.engine.running import running
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation.false_alarms import FalseAlarms
+from retina_plugin.evaluation.headline import flat_metrics, headline
 from retina_plugin.evaluation.metric import evaluation_of, retina_metrics
 from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.files import fitted, write_json

@@ -18,6 +18,7 @@ from retina_plugin.files import write_json
 from retina_plugin.runtime.images.input import Input
 from retina_plugin.runtime.merging import same_object
 
+CAP_LIFTED_FOR = 'cap_lifted_for'  # The most objects in an image, if that lifted COCO's cap.
 _ITEMS = ('mAP', 'mAP_50', 'mAP_75', 'mAP_s', 'mAP_m', 'mAP_l')
 _AT_THRESHOLD = ('threshold', 'precision', 'recall', 'f1')
 
