@@ -17,7 +17,6 @@ _REQUIREMENTS = {
     'PIL': 'pillow',
     'pi_heif': 'pi-heif',
     'rasterio': 'rasterio tifffile',
-    'tifffile': 'rasterio tifffile',
 }
 
 
@@ -30,6 +29,9 @@ def require(library: str, feature: str) -> ModuleType:
     try:
         return import_module(library)
     except ImportError as error:
-        name = library.partition('.')[0]
-        advice = f'Run `pip install {_REQUIREMENTS[name]}`.'
-        raise UserError(f'{feature} needs {name}. {advice}') from error
+        raise missing(library.partition('.')[0], feature) from error
+
+
+def missing(library: str, feature: str) -> UserError:
+    """The error for a library that is not installed."""
+    return UserError(f'{feature} needs {library}. Run `pip install {_REQUIREMENTS[library]}`.')

@@ -1,16 +1,16 @@
-"""Every format that is decoded whole. Pillow reads the header, and most formats' pixels."""
+"""The formats that Pillow reads, which is all but JPEG, PNG and TIFF, and every animation."""
 
-import io
 import math
 import threading
 from collections.abc import Iterator
 from typing import BinaryIO
-from unittest.mock import patch
 
-import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageSequence, UnidentifiedImageError
 
+from retina_plugin.optional import require
+from retina_plugin.runtime.images.photos import TOO_LARGE, decode
+from retina_plugin.runtime.images.tags import exif_orientation
 from retina_plugin.runtime.images.values import (
     DamagedImage,
     Header,
@@ -21,14 +21,9 @@ from retina_plugin.runtime.images.values import (
 )
 
 _PILLOW_LIMIT = threading.Lock()
-_JPEG = ('JPEG', 'MPO')
-# OpenCV gives the pixels of stock MMDetection, and all 16 bits of a colour. Pillow keeps 8.
-_BY_OPENCV = (*_JPEG, 'PNG', 'JPEG2000')
-_FLAGS = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
 _NO_PICTURES = ('EPS', 'WMF', 'MPEG', 'BUFR', 'GRIB', 'HDF5')  # They need another program.
 # Other formats' further pictures are previews, depth maps, layers or a stereo pair's other half.
 _ANIMATIONS = ('GIF', 'PNG', 'WEBP', 'AVIF')
-_SCAN, _END = b'\xff\xda', b'\xff\xd9'  # A JPEG's markers.
 
 
 class Picture:
@@ -42,47 +37,38 @@ class Picture:
     colours = 3
 
     def __init__(self, path: str, file: BinaryIO) -> None:
-        self.path, self._file = path, file
-        # Pillow's own limit is below the size of aerial images, and can only be set globally.
-        with naming_damage(path), _PILLOW_LIMIT, patch.object(Image, 'MAX_IMAGE_PIXELS', None):
+        self.path = path
+        self._file = file
+        with naming_damage(path):
             try:
-                image = self._image = _open(file)
+                image = open_lazily(file)
                 if image.format in _NO_PICTURES:
                     raise UnidentifiedImageError
             except UnidentifiedImageError as error:
                 raise DamagedImage(f'{path} is not an image in a known format.') from error
-            refuse_too_many_pixels(path, image.size, 'Save it as a tiled TIFF, and use --tile.')
-            deep, has_frames = _is_deep(path, image), _is_animation(image)
-            self.header = Header.of(image.size, _orientation(image), deep, has_frames)
+            refuse_too_many_pixels(path, image.size, TOO_LARGE)
+            orientation = exif_orientation(image.info.get('exif') or b'')
+            has_frames = image.format in _ANIMATIONS and getattr(image, 'is_animated', False)
+            self.header = Header.of(image.size, orientation, _is_deep(path, image), has_frames)
+        self._image = image
         self.shape = image.height, image.width, 3
 
     def check(self) -> None:
-        """Raise if the pixels are cut short, without decoding them where the format allows."""
-        with naming_damage(self.path):
-            self._file.seek(-2, io.SEEK_END)
-            if self._image.format == 'PNG':
-                self._image.verify()
-            elif self._image.format not in _JPEG or self._file.read() != _END:
-                self.samples(1)
+        """Raise if the pixels are cut short."""
+        self.samples(1)
 
     def samples(self, turn: int) -> InMemory:
         """Its grey or RGB values, decoded now, in that orientation."""
         with naming_damage(self.path):
-            if self._image.format not in _BY_OPENCV:
-                return InMemory(values_of(self._image)).turned(turn)
-            self._file.seek(0)
-            content = self._file.read()
-            # A download that stopped early can leave zeros, which decode without an error.
-            zeros = self._image.format in _JPEG and content.endswith(bytes(16))
-            if zeros and content.rfind(_END) < content.rfind(_SCAN):
-                raise EOFError('its pixels give way to zeros')
-            if (pixels := cv2.imdecode(np.frombuffer(content, np.uint8), _FLAGS)) is None:
-                raise EOFError('its pixels could not be decoded')
-            return InMemory(pixels[..., ::-1]).turned(turn)
+            if self._image.format == 'JPEG2000':  # Pillow keeps only 8 bits of a colour.
+                self._file.seek(0)
+                return InMemory(decode(self._file.read())).turned(turn)
+            return InMemory(values_of(self._image)).turned(turn)
 
     def pages(self) -> Iterator[Page]:
         """Each frame of an animation in turn, as a browser composes it."""
-        frames, time = ImageSequence.Iterator(self._image), 0
+        frames = ImageSequence.Iterator(self._image)
+        time = 0
         with naming_damage(self.path):
             if self._image.info.get('default_image'):  # An APNG's stand-in for old viewers.
                 next(frames)
@@ -105,39 +91,31 @@ def values_of(image: Image.Image) -> np.ndarray:
     return np.array(image if image.mode == 'RGB' else image.convert('RGB'))
 
 
-def _open(file: BinaryIO) -> ImageFile.ImageFile:
-    try:
-        return Image.open(file)
-    except UnidentifiedImageError:
-        file.seek(4)
-        if file.read(4) != b'ftyp':
-            raise
-    from pi_heif import HeifImageFile  # Registering it would change Pillow for the caller too.
-
-    file.seek(0)
-    return HeifImageFile(file)  # It turns the pixels itself, and resets their EXIF tag.
-
-
-def _is_animation(image: Image.Image) -> bool:
-    return image.format in _ANIMATIONS and getattr(image, 'is_animated', False)
-
-
-def _orientation(image: Image.Image) -> object:
-    exif = Image.Exif()  # `getexif` would decode a PNG.
-    try:
-        exif.load(image.info.get('exif', b''))
-        return exif.get(ExifTags.Base.Orientation)
-    except Exception:  # Viewers show a photo with a garbled tag as stored.
-        return None
+def open_lazily(file: BinaryIO) -> ImageFile.ImageFile:
+    """A PIL image of any size, HEIC too, whose pixels are not decoded yet."""
+    # Pillow's own limit is below the size of aerial images, and can only be set globally.
+    with _PILLOW_LIMIT:
+        limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = None
+        try:
+            return Image.open(file)
+        except UnidentifiedImageError:
+            file.seek(4)
+            if file.read(4) != b'ftyp':
+                raise
+            file.seek(0)
+            # It turns the pixels itself. Registering it would change Pillow for the caller too.
+            return require('pi_heif', 'A HEIC photo').HeifImageFile(file)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def _is_deep(path: str, image: ImageFile.ImageFile) -> bool:
     """Whether a sample has over 8 bits. Pillow's mode says so only if the image is grey."""
-    if image.format == 'JPEG2000':
-        from retina_plugin.runtime.images.gdal import open_pixels
+    if image.format != 'JPEG2000':
+        return image.mode.startswith(('I', 'F'))
+    require('rasterio', f'{path} is a JPEG 2000 file, so it')
+    from retina_plugin.runtime.images.gdal import open_pixels
 
-        with open_pixels(path) as file:
-            return file.dtypes[0] != 'uint8'
-    if image.format == 'PNG':
-        return ';16' in str(image.tile[0][3])  # How the pixels are stored, such as 'RGB;16B'.
-    return image.mode.startswith(('I', 'F'))
+    with open_pixels(path) as file:
+        return file.dtypes[0] != 'uint8'

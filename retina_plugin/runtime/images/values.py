@@ -62,14 +62,40 @@ class Page(NamedTuple):
     time: float | None = None  # Seconds since the first. A TIFF's pages have none.
 
 
+class Decoder(Protocol):
+    """An open image file."""
+
+    path: str
+    header: Header
+    colours: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Height, width and bands, as stored."""
+
+    def check(self) -> None:
+        """Raise DamagedImage if it is not whole, without decoding it where the format allows."""
+
+    def samples(self, turn: int) -> Samples:
+        """Its values in that EXIF orientation."""
+
+    def pages(self) -> Iterator[Page]:
+        """Each frame or page in turn."""
+
+    def held_bytes(self, tile: int, turn: int) -> int:
+        """What `samples` keeps decoded, at most, while windows of that side are read."""
+
+
 class InMemory:
     """`Samples` that are decoded already."""
 
     def __init__(
         self, values: np.ndarray, no_data: np.ndarray | None = None, colours: int | None = None
     ) -> None:
-        self._values, self._no_data = np.atleast_3d(values), no_data
-        self.shape, self.dtype = self._values.shape, values.dtype
+        self._values = np.atleast_3d(values)
+        self._no_data = no_data
+        self.shape = self._values.shape
+        self.dtype = values.dtype
         self.colours = colours or self.shape[2]
 
     def read(self, window: Window) -> Block:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from retina_plugin.data.samples import tiled, windows
 from retina_plugin.data.samples.dataset import RetinaDataset
-from retina_plugin.runtime.images import pictures
+from retina_plugin.runtime.images import photos
 from retina_plugin.runtime.images.raster import open_raster
 
 TILE = 64
@@ -67,9 +67,9 @@ def test_a_jpeg_is_decoded_once_an_epoch_though_not_all_fit(tmp_path, monkeypatc
     dataset = dataset_of(tmp_path, scene, suffix='.jpg')
     order = list(tiled.TileSampler(dataset, seed=0))
     assert sorted(order) == list(range(len(dataset))) != order
-    decoded, decode = [], pictures.Picture.samples
+    decoded, decode = [], photos.Photo.samples
     monkeypatch.setattr(
-        pictures.Picture,
+        photos.Photo,
         'samples',
         lambda self, turn: decoded.append(self.path) or decode(self, turn),
     )
