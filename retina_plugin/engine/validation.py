@@ -13,13 +13,12 @@ from torch import Tensor
 from retina_plugin.data.images.sketches import sketches_of
 from retina_plugin.data.labels.seen import Seen
 from retina_plugin.data.samples import unseen
+from retina_plugin.engine.extension import RunExtension
 from retina_plugin.engine.hooks.progress import ProgressHook
 from retina_plugin.engine.hooks.val_loss import ValLossHook
 from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.file import portable_config, seen_in
-from retina_plugin.toolkit.empty.hook import EmptyImagesHook
-from retina_plugin.toolkit.teacher.hook import TeacherHook
 
 START = 'starting_model'  # In the message hub: the `scores` of the weights that a run began with.
 
@@ -45,10 +44,9 @@ def keep_apart(
     Gives sentences on what was changed.
     """
     seen = Seen.of_text(seen_in(checkpoint or {}))
-    for hook in () if trained is None else hooks_of(runner, TeacherHook):
-        # An older teacher's split, by names, is in the record of a run that it has begun.
-        text = hook.file.seen or ('' if runner.resumed_from else hook.file.seen)
-        seen = seen.with_teacher(Seen.of_text(text))
+    if trained is not None:
+        for hook in hooks_of(runner, RunExtension):
+            seen = hook.widen_seen(runner, seen)
     runner.seen = seen
     train: Any = trained['dataset'] if isinstance(trained, Mapping) else {}
     val: Any = scored['dataset'] if isinstance(scored, Mapping) else {}
@@ -63,7 +61,7 @@ def provenance(runner: Any) -> Provenance:
         seen, val = getattr(runner, 'seen', Seen()), runner.val_loop and runner.val_dataloader
         parts = list(unseen.pictures_in(runner.train_dataloader.dataset))
         parts += ((one, 0 * share) for one, share in unseen.pictures_in(val and val.dataset))
-        parts += (one for hook in hooks_of(runner, EmptyImagesHook) for one in hook.pictures())
+        parts += (one for hook in hooks_of(runner, RunExtension) for one in hook.pictures())
         seen = seen.after(*map(np.concatenate, zip(*parts))) if parts else seen
         runner.provenance = Provenance(seen.as_text(), _digest(runner) if val else None)
     return runner.provenance
@@ -80,7 +78,7 @@ def _digest(runner: Runner) -> str | None:
         truth = [info.get(key) for key in ('instances', 'region', 'unlabelled_classes')]
         length = os.path.isfile(path) and os.path.getsize(path)
         images.append(hashlib.sha256(repr((sketch.tobytes(), length, truth)).encode()).digest())
-    for hook in hooks_of(runner, EmptyImagesHook):  # They decide the thresholds.
+    for hook in hooks_of(runner, RunExtension):
         images += hook.marks()
     how = portable_config(cfg), stored_config.plain(cfg.get('val_evaluator'))
     return hashlib.sha256(b''.join(sorted(images)) + repr(how).encode()).hexdigest()
@@ -104,8 +102,8 @@ def score_weights(runner: Runner, weights: Mapping[str, Tensor]) -> dict[str, An
     """Validate other weights, unseen by the hooks that follow the run. All ranks must call it."""
     model, hooks = bare_model(runner), runner.hooks[:]
     own = {name: value.clone() for name, value in model.state_dict().items()}
-    kinds = ValLossHook, EmptyImagesHook, ProgressHook
-    runner.hooks[:] = [hook for kind in kinds for hook in hooks_of(runner, kind)]
+    extensions = [hook for hook in hooks_of(runner, RunExtension) if hook.changes_scores]
+    runner.hooks[:] = [*hooks_of(runner, ValLossHook), *extensions, *hooks_of(runner, ProgressHook)]
     try:
         model.load_state_dict(weights)
         return runner.val_loop.run()

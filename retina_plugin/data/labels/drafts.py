@@ -50,6 +50,10 @@ class Draft:
         """The images, and the annotation files that describe them."""
         return {path for image in self._images for path in image[:2]}
 
+    def image_paths(self) -> list[str]:
+        """The path of each row."""
+        return [image[0] for image in self._images]
+
     def label(self, name: str) -> int:
         return self.classes.setdefault(name, len(self.classes))
 

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import TypeVar
 from retina_plugin.data.labels.findings import Findings
 from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.errors import UserError
-from retina_plugin.outputs import by_products
 from retina_plugin.runtime.images.decoders import IMAGE_SUFFIXES
+from retina_plugin.runtime.inputs import walk
 
 ALL = 'all'  # The one split of data that has none of its own.
 SEARCH_DEPTH = 4
@@ -50,35 +50,6 @@ def grouped(files: Iterable[Path], key: Callable[[Path], _Key]) -> dict[_Key, li
     return groups
 
 
-def walk(
-    root: Path, depth: int | None = None, skipped: dict[Path, str] | None = None
-) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its file names, sorted, through links but never round a loop of them.
-
-    Our own reports and drawn pictures are passed over, as a work folder may lie among the data.
-    `skipped` is given each folder that was not entered, with the reason.
-    """
-    skipped = {} if skipped is None else skipped
-    pending: deque[tuple[Path, tuple[str, ...]]] = deque([(root, ())])
-    ours: set[Path] = set()
-    while pending:
-        folder, above = pending.popleft()
-        real = os.path.realpath(folder)
-        if depth is not None and len(above) > depth:
-            skipped[folder] = f'is more than {depth} folders down: give it as --data'
-        elif above and not os.access(folder, os.R_OK | os.X_OK):
-            skipped[folder] = 'cannot be read: check its permissions'
-        elif real not in above:
-            with os.scandir(folder) as listing:
-                entries = list(listing)
-            ours |= by_products(folder, (one.name for one in entries), is_given=not above)
-            entries = [one for one in entries if not one.name.startswith(('.', '__MACOSX'))]
-            files = sorted(one.name for one in entries if not one.is_dir())
-            yield folder, [name for name in files if folder / name not in ours] if ours else files
-            below = sorted(one.name for one in entries if one.is_dir())
-            pending.extend((folder / name, (*above, real)) for name in below)
-
-
 @dataclass
 class Source:
     """What a reader is given: the user's path, and where to put what it notices."""
@@ -91,6 +62,7 @@ class Source:
     options: DataOptions = field(default_factory=DataOptions)
     model_labelled: bool = False  # The file says that `retina predict` wrote it.
     handled: set[str] = field(default_factory=set)  # Files that were read, or are in a finding.
+    unread_fields: set[str] = field(default_factory=set)  # Columns and attributes.
     skipped: dict[Path, str] = field(default_factory=dict, init=False)  # As `walk` gives them.
     _claims: dict[str, str] = field(default_factory=dict)
 
@@ -147,6 +119,7 @@ class Source:
     def note_unread_fields(self, where: str, names: Iterable[str]) -> None:
         """Columns or attributes. One that seems to turn a box, or to give a split, is a warning."""
         names = sorted(names)
+        self.unread_fields.update(names)
         weighty = [one for one in names if re.search('(?i)rotat|angle|theta|split', one)]
         self.note_unread(where, weighty, 'unread_data')
         self.note_unread(where, [one for one in names if one not in weighty])

@@ -11,7 +11,6 @@ from retina_plugin.data.labels import cleaning, readers
 from retina_plugin.data.labels.checks import lost_images
 from retina_plugin.data.labels.classes import unite
 from retina_plugin.data.labels.drafts import Draft
-from retina_plugin.data.labels.findings import Findings
 from retina_plugin.data.labels.joining import JoinedData
 from retina_plugin.data.labels.layout import ALL, Source
 from retina_plugin.data.labels.options import DataOptions
@@ -25,13 +24,18 @@ _cache: dict[tuple, tuple[DataSet, list[str], int]] = {}
 
 
 def load_data(
-    path: PathLike | Sequence[PathLike], *, whole: bool = False, **options: Any
+    path: PathLike | Sequence[PathLike],
+    *,
+    whole: bool = False,
+    hold_out: bool = True,
+    **options: Any,
 ) -> DataSet:
     """Read a data set as it was exported. The result is reused until its files change.
 
     Args:
         path: A folder, an annotation file, 'demo' or 'demo-imbalanced', or several to join.
         whole: Data with no splits is only used whole, so nothing is held out of it.
+        hold_out: Make a validation split if there is none. A run that never validates needs none.
         options: The fields of `DataOptions`.
 
     Raises:
@@ -47,14 +51,15 @@ def load_data(
     fixes = tuple(map(_locate, how.corrections or ()))
     if folder and not folder.is_dir():
         raise UserError(f'There is no folder of images at {folder}.')
-    key = (paths, folder, other, fixes, whole, repr(replace(how, images=None, val_data=None)))
+    settings = repr(replace(how, images=None, val_data=None))
+    key = (paths, folder, other, fixes, whole, hold_out, settings)
     if key in _cache and _stamp(_cache[key][1]) == _cache[key][2]:
         return _cache[key][0]
     # --format and --images settle what a set leaves open, and need not suit each of several.
     several = len(paths) > 1
     sources = [Source(each, folder, images_optional=several, options=how) for each in paths]
-    parts = [_load(source, several, other, whole) for source in sources[:1]]
-    parts += [_load(source, several, None, whole) for source in sources[1:]]
+    parts = [_load(source, several, other, whole, hold_out) for source in sources[:1]]
+    parts += [_load(source, several, None, whole, hold_out) for source in sources[1:]]
     own = replace(how, val_data=None)
     sources += [Source(each, folder, images_optional=True, options=own) for each in fixes]
     corrections = list(map(_load_corrections, sources[len(paths) :]))
@@ -70,7 +75,9 @@ def load_data(
     return data
 
 
-def _load(source: Source, one_of_several: bool, val_data: Path | None, whole: bool) -> DataSet:
+def _load(
+    source: Source, one_of_several: bool, val_data: Path | None, whole: bool, hold_out: bool
+) -> DataSet:
     findings, format = source.findings, source.options.format
     source.split = 'train' if source.options.val_data else ALL
     format, drafts = readers.read(source, None if one_of_several else format, preferred=format)
@@ -85,7 +92,16 @@ def _load(source: Source, one_of_several: bool, val_data: Path | None, whole: bo
         given[name] = cleaning.clean(draft.to_split(lookup), name, draft.relative, findings)
         ids = draft.category_ids.items()
         category_ids[name] = {int(lookup[draft.classes[one]]): id for one, id in ids}
-    data = DataSet(str(source.path), format, classes, given, findings, category_ids, whole=whole)
+    data = DataSet(
+        str(source.path),
+        format,
+        classes,
+        given,
+        findings,
+        category_ids,
+        whole=whole,
+        hold_out=hold_out,
+    )
     data.model_labelled = source.model_labelled
     trains_whole = source.options.val_data or (one_of_several and data.model_labelled)
     if data.seeded_from and not trains_whole:
@@ -97,12 +113,11 @@ def _load(source: Source, one_of_several: bool, val_data: Path | None, whole: bo
 
 
 def _load_corrections(source: Source) -> DataSet:
-    data = _load(source, one_of_several=True, val_data=None, whole=True)
+    data = _load(source, one_of_several=True, val_data=None, whole=True, hold_out=False)
     data.open_images(list(data.given))
     for name in data.given:
         if problem := lost_images(data, name):
             raise UserError(problem)
-    data.findings = Findings(one for one in data.findings if one.kind != 'seeded_split')
     return data
 
 

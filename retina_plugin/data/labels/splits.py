@@ -30,6 +30,7 @@ class DataSet:
         category_ids: Each split's COCO ids by class label, where its file has them.
         model_labelled: `retina predict` wrote it.
         whole: An 'all' split is only used whole, so none is made from it.
+        hold_out: Without this no validation split is made, and 'train' has all the images.
     """
 
     path: str
@@ -42,6 +43,7 @@ class DataSet:
     logged: set[str] = field(default_factory=set)  # Splits whose findings have been shown.
     model_labelled: bool = False
     whole: bool = False
+    hold_out: bool = True
 
     def __post_init__(self) -> None:
         self._make_splits()
@@ -54,12 +56,19 @@ class DataSet:
     @property
     def seeded_from(self) -> str | None:
         """The given split that validation images are taken out of, if any."""
-        pool = next((name for name in (ALL, 'train') if name in self.given), None)
-        return None if 'val' in self.given or (self.whole and pool == ALL) else pool
+        if 'val' in self.given or not self.hold_out:
+            return None
+        if ALL in self.given:
+            return None if self.whole else ALL
+        return 'train' if 'train' in self.given else None
 
     def given_name(self, split: str) -> str:
         """The given split that holds the images of `split`."""
-        return split if split in self.given else self.seeded_from or split
+        if split in self.given:
+            return split
+        if split == 'train' and ALL in self.given and not self.hold_out:
+            return ALL
+        return self.seeded_from or split
 
     def split(self, name: str) -> Split:
         """Raises UserError, listing the splits, if there is none called `name`."""
@@ -94,6 +103,8 @@ class DataSet:
             held_out = hold_out(pool, self.classes)
             for name, keep in (('train', ~held_out), ('val', held_out)):
                 self.splits[name] = replace(pool.keep_images(keep), dropped=0)
+        elif self.given_name('train') == ALL:
+            self.splits['train'] = self.given[ALL]
         if ALL in self.given and _is_named_for_scoring(Path(self.path)):
             self.splits['test'] = self.given[ALL]
         self.splits = {name: self.splits[name] for name in ORDER if name in self.splits}

@@ -12,12 +12,13 @@ from scipy.sparse.csgraph import connected_components
 
 from retina_plugin.data.images.sketches import keys_of, nearest, twins, unlikeness
 from retina_plugin.data.labels.holding_out import VALIDATION_SHARE, hold_out
-from retina_plugin.data.labels.layout import is_image, walk
+from retina_plugin.data.labels.layout import is_image
 from retina_plugin.data.labels.records import Boxes, Images, Split
 from retina_plugin.errors import UserError
 from retina_plugin.progress import in_threads
 from retina_plugin.runtime.images.decoders import read_header
 from retina_plugin.runtime.images.values import DamagedImage, Size
+from retina_plugin.runtime.inputs import walk
 
 _SAMPLED_BYTES = 4096
 _NEIGHBOURS = 8

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from mmdet.registry import HOOKS
-from mmengine.hooks import Hook
 from mmengine.optim import BaseOptimWrapper
 from mmengine.runner import Runner
 from torch.utils.data import Subset
@@ -20,6 +19,7 @@ from retina_plugin.data.labels.seen import Seen
 from retina_plugin.data.samples.tiled import TiledDataset
 from retina_plugin.data.samples.unseen import files_of
 from retina_plugin.engine.data_checks import classes_of
+from retina_plugin.engine.extension import RunExtension
 from retina_plugin.engine.hooks.buffers import share_buffers
 from retina_plugin.engine.loops import ResumableEpochLoop, ResumableIterLoop
 from retina_plugin.engine.seeded_batches import derive_seed
@@ -50,7 +50,7 @@ _KEEP_EMPTY = dict(
 
 
 @HOOKS.register_module()
-class EmptyImagesHook(Hook):
+class EmptyImagesHook(RunExtension):
     """Adds empty images to the labelled batches, so the steps and the schedule stay as they were.
 
     Before each epoch the model surveys some, and those that it gets wrong are drawn most often,
@@ -68,6 +68,8 @@ class EmptyImagesHook(Hook):
     """
 
     priority = 'HIGHEST'  # EMA's weights are still in, and no hook has read the metrics.
+    flag = '--empty'
+    changes_scores = True
 
     def __init__(
         self,
@@ -181,7 +183,7 @@ class EmptyImagesHook(Hook):
             due = places.due(self._count, np.random.default_rng([self._seed, now]))
             views: Any = Subset(self._surveyed, list(map(Pick, due)))  # type: ignore[arg-type]
             views.metainfo = dict(classes=self._classes)
-            places.note(dict(zip(due, self._look_at(runner, views), strict=True)))
+            places.note(dict(zip(due, look_at(runner, views), strict=True)))
         runner.message_hub.update_info(HARD_PLACES, places.state())
 
     before_stretch = before_train_epoch
@@ -189,7 +191,7 @@ class EmptyImagesHook(Hook):
     def after_val_epoch(self, runner: Runner, metrics: Any = None) -> None:
         if not len(self.held):
             return
-        found = self._look_at(runner, self._held)
+        found = look_at(runner, self._held)
         for metric in retina_metrics(runner.val_evaluator):
             if (alone := metric.evaluation) is None:  # As on every rank but the first.
                 continue
@@ -200,9 +202,6 @@ class EmptyImagesHook(Hook):
             figures = {f'{tuned}/{name}': value for name, value in both.thresholds.items()}
             figures |= alarms.metrics()
             metrics.update({f'{metric.prefix}/{key}': value for key, value in figures.items()})
-
-    def _look_at(self, runner: Runner, dataset: Any) -> list[Any]:
-        return look_at(runner.model, dataset, runner.val_dataloader if runner.val_loop else None)
 
 
 def _require_room(runner: Runner) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine.dataset import DefaultSampler, pseudo_collate
 from mmengine.evaluator import BaseMetric, Evaluator
-from torch import nn
+from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from retina_plugin.evaluation.loops import UnpaddedValLoop
@@ -23,12 +23,9 @@ class _Gather(BaseMetric):
         return dict(found=results)
 
 
-def look_at(model: nn.Module, dataset: Any, settings: DataLoader | None) -> list[ImageResult]:
-    """What validation would find in each of a data set's images. Ranks share them, and all get it.
-
-    Args:
-        settings: The loader whose batch size and number of workers to use.
-    """
+def look_at(runner: Runner, dataset: Any) -> list[ImageResult]:
+    """What validation would find in each image of a data set. Ranks share them, and all get it."""
+    settings = runner.val_dataloader if runner.val_loop else None
     loader = DataLoader(
         dataset,
         getattr(getattr(settings, 'batch_sampler', None), 'batch_size', 1),
@@ -38,7 +35,10 @@ def look_at(model: nn.Module, dataset: Any, settings: DataLoader | None) -> list
         worker_init_fn=getattr(settings, 'worker_init_fn', None),
     )
     quiet = SimpleNamespace(
-        model=model, visualizer=SimpleNamespace(), call_hook=lambda *args, **kwargs: None
+        model=runner.model,
+        cfg=runner.cfg,
+        visualizer=SimpleNamespace(),
+        call_hook=lambda *args, **kwargs: None,
     )
     gather = Evaluator(_Gather(collect_device='gpu'))  # That is, through the process group.
     return UnpaddedValLoop(quiet, loader, gather).run()['all/found']

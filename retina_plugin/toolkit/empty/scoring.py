@@ -7,6 +7,7 @@ from retina_plugin.data.labels.records import Split
 from retina_plugin.data.labels.seen import Seen
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation.false_alarms import FalseAlarms
+from retina_plugin.evaluation.instances import as_instances
 from retina_plugin.evaluation.records import result_of
 from retina_plugin.progress import progress
 from retina_plugin.toolkit.empty.folders import read_empty, without_labelled
@@ -50,7 +51,7 @@ def false_alarms_in(empty: Split, detector: Detector) -> FalseAlarms:
     for row, (boxes, size) in enumerate(zip(found, empty.images.size.tolist(), strict=True)):
         sample = dict(img_id=row, img_path=paths[row], ori_shape=size[::-1], capped=boxes.capped)
         results.append(
-            result_of(sample | dict(pred_instances=boxes.as_instances()), needs_truth=False)
+            result_of(sample | dict(pred_instances=as_instances(boxes)), needs_truth=False)
         )
     return FalseAlarms(detector.classes, results, detector.input)
 

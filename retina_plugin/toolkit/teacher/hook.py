@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from mmdet.registry import HOOKS
-from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
 from retina_plugin.config.input import input_of
 from retina_plugin.data.labels.classes import match_names
 from retina_plugin.data.labels.findings import printable
+from retina_plugin.data.labels.seen import Seen
 from retina_plugin.engine.data_checks import classes_of
+from retina_plugin.engine.extension import RunExtension
 from retina_plugin.engine.parts import bare_model
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import ModelFile, load_model
@@ -48,7 +49,7 @@ def teachers_labels(teacher: ModelFile, source: str, classes: Sequence[str]) -> 
 
 
 @HOOKS.register_module()
-class TeacherHook(Hook):
+class TeacherHook(RunExtension):
     """Shows each training batch to a teacher too, and adds losses for differing from it.
 
     The teacher is no part of the model, so it is in no file that the run saves.
@@ -62,6 +63,8 @@ class TeacherHook(Hook):
         UserError: The teacher can't be read, has other classes or bands, or has nothing to teach.
     """
 
+    flag = '--teacher'
+
     def __init__(self, checkpoint: str, features: float = 2.0, outputs: float = 1.0) -> None:
         weights = features, outputs
         if not all(isinstance(each, int | float) and 0 <= each < math.inf for each in weights):
@@ -73,6 +76,12 @@ class TeacherHook(Hook):
     @cached_property
     def file(self) -> ModelFile:
         return load_model(self.checkpoint)
+
+    def widen_seen(self, runner: Any, seen: Seen) -> Seen:
+        """What the teacher has trained on, its student learns from too."""
+        if self.file.seen is None and runner.resumed_from:
+            return seen  # An older teacher's split, by names, is in the run's own record by now.
+        return seen.with_teacher(Seen.of_text(self.file.seen))
 
     def check(self, runner: Any) -> None:
         """Refuse a teacher that does not suit, before the run has changed any file."""
