@@ -1,6 +1,7 @@
 """The errors that commands print without a traceback."""
 
 import difflib
+import errno
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -34,6 +35,12 @@ def as_user_errors() -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            what = f', so {error.filename} could not be written' if error.filename else ''
+            raise UserError(f'The disk is full{what}. Free some space, or use another.') from error
+        if isinstance(error, MemoryError):
+            message = 'The computer ran out of memory. Use smaller files, or a smaller batch.'
+            raise UserError(message) from error
         if isinstance(error, OSError) and error.filename:
             raise UserError(str(error)) from error
         if type(error).__name__ == 'OutOfMemoryError':

@@ -1,7 +1,8 @@
 """Matching classes by name: between splits, data sets, configs and trained weights."""
 
+import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,15 +12,18 @@ from retina_plugin.data.labels.findings import Findings
 from retina_plugin.data.labels.text import tidy_name
 from retina_plugin.errors import UserError
 
+_BETWEEN_WORDS = re.compile(r'(?<=\w)[-\u2010-\u2015 ]+(?=\w)')  # Hyphens, dashes and spaces.
 
-def match_names(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
+
+def match_names(names: Sequence[str], known: Sequence[str], alone: bool = False) -> np.ndarray:
     """The position of each of `names` in `known`, or -1.
 
     Letter case and width, a final full stop and an underscore for a space are overlooked, where
-    that leaves one candidate.
+    that leaves one candidate. A name of `known` that one of `names` has exactly is no candidate
+    for the others, unless each is matched `alone`.
     """
     exact = {str(name): position for position, name in enumerate(known)}
-    given = set(names)
+    given = set() if alone else set(names)
     free = {name: position for name, position in exact.items() if name not in given}
     rivals = Counter(map(_fold, free))
     loose = {_fold(name): position for name, position in free.items() if rivals[_fold(name)] == 1}
@@ -53,7 +57,19 @@ def join_names(lists: Iterable[Sequence[str]], findings: Findings) -> list[str]:
                 classes.append(name)
             elif classes[position] != name:
                 findings.add('merged_class', None, f'{name!r} as {classes[position]!r}')
+    _note_similar(classes, findings)
     return classes
+
+
+def _note_similar(classes: Sequence[str], findings: Findings) -> None:
+    """Names such as 'red-disc' and 'red_disc' are likely one class. Only the user can say."""
+    by_letters = defaultdict(list)
+    for name in classes:
+        if len(name) > 2:
+            by_letters[_BETWEEN_WORDS.sub('', _fold(name))].append(name)
+    for names in by_letters.values():
+        if len(names) > 1:
+            findings.add('similar_class', None, ' and '.join(map(repr, names)))
 
 
 def edit_names(
@@ -91,7 +107,8 @@ def edit_names(
     kept = list(dict.fromkeys(filter(None, names)))
     if classes and not kept:
         raise UserError('--leave-out names every class, so nothing is left to find.')
-    return kept, np.array([kept.index(name) if name else -1 for name in names], np.int64)
+    labels = {name: label for label, name in enumerate(kept)}
+    return kept, np.array([labels[name] if name else -1 for name in names], np.int64)
 
 
 def _usual_spellings(drafts: Sequence[Draft], findings: Findings) -> dict[str, str]:

@@ -3,18 +3,17 @@
 import os
 import posixpath
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, reduce
 from pathlib import Path
 
 from retina_plugin.data.labels.layout import Source, is_image, split_named, walk, words
+from retina_plugin.data.labels.listings import IMAGE_WORDS, Listings, fold
+from retina_plugin.data.labels.uploads import without_prefix
 from retina_plugin.errors import UserError
 
-IMAGE_WORDS = {'images', 'image', 'imgs', 'img', 'jpegimages', 'jpeg', 'jpg', 'png', 'data'}
-IMAGE_WORDS |= {'photos', 'pictures', 'pics', 'frames'}
 _SAMPLE = 200  # Names by which the folder is chosen.
+_SEARCHES_AROUND = 10  # Each looks at every file nearby, and a few make the point.
 
 _Way = tuple[str, bool]  # A folder, and whether the folders in the names are dropped.
 
@@ -28,6 +27,7 @@ class ImageFinder:
         split: The split that notes are filed under.
         names: The images, as written. Without them, the first name to be found decides.
         also: Other folders that the annotations point to.
+        listings: What the data set's other finders have listed, where there may be many.
     """
 
     def __init__(
@@ -37,12 +37,13 @@ class ImageFinder:
         split: str,
         names: Sequence[str] = (),
         also: Iterable[Path] = (),
+        listings: Listings | None = None,
     ) -> None:
         self._source, self._split, self._near, self._open = source, split, near, not names
-        self._listing, self._index = cache(_listing), cache(_index)
+        self._listings = listings or Listings()
         self._below = cache(self._descend)
         self._ranks: dict[str, int] = {}
-        for folder, rank in _candidates(source, near, split, also):
+        for folder, rank in _candidates(source, near, split, also, self._listings):
             self._ranks.setdefault(str(folder), rank)
         self.folders = list(self._ranks)
         self._ways = self._choose(names[:: len(names) // _SAMPLE + 1]) if names else []
@@ -64,7 +65,9 @@ class ImageFinder:
         for way in self._ways:
             if found := self._follow(way, name):
                 ending = re.sub(r'^(\.\./)+', '', name).lstrip('/') if '/' in name else name
-                exact = any_suffix or f'/{found}'.replace(os.sep, '/').endswith(f'/{ending}')
+                exact = f'/{found}'.replace(os.sep, '/').endswith(f'/{ending}')
+                if any_suffix:  # Letter case is overlooked too, but not an upload's prefix.
+                    exact = fold(os.path.basename(found)).startswith(fold(posixpath.basename(name)))
                 self._source.claim(found, found if exact else name)
                 if not exact:
                     self._source.findings.add('renamed_image', self._split, f'{name} is {found}')
@@ -79,7 +82,7 @@ class ImageFinder:
 
         def merit(way: _Way) -> tuple[bool, bool, bool, int, int]:
             # Masks are named like their images, with another extension.
-            same_kind = any(_fold(at[-4:]) == _fold(name[-4:]) for name, at in hits[way].items())
+            same_kind = any(fold(at[-4:]) == fold(name[-4:]) for name, at in hits[way].items())
             agrees = as_written.items() <= hits[way].items()
             has_most = 2 * len(hits[way]) >= len(names)
             return same_kind, agrees, has_most, -self._ranks[way[0]], len(hits[way])
@@ -125,6 +128,9 @@ class ImageFinder:
 
     def _say_where(self, names: list[str]) -> None:
         """Name the folders around that hold most of these images, though nothing points to them."""
+        self._listings.searches_around += 1
+        if self._listings.searches_around > _SEARCHES_AROUND:
+            return
         above = _data_folder(self._source).parent
         around = dict(walk(above, 1)) if os.access(above, os.R_OK) else {}
         for folder in _holding(names, (self._source.folders | around).items()):
@@ -144,14 +150,19 @@ class ImageFinder:
         return next(filter(os.path.isdir, tails), '')
 
     def _entry(self, folder: str, name: str, image: bool = False) -> str:
-        """`name` in `folder`, or the one entry that differs in letter case or image extension."""
-        if name in self._listing(folder) and (is_image(name) or not image):
+        """`name` in `folder`, or the one entry that stands for it.
+
+        That may differ in letter case and, for an image, in extension or by an upload's prefix.
+        """
+        if name in self._listings.names(folder) and (is_image(name) or not image):
             return os.path.join(folder, name)
         stem = os.path.splitext(name)[0] if is_image(name) else name
-        index = self._index(folder)
-        fits = index.get(_fold(name), [])
+        index = self._listings.index(folder)
+        fits = index.by_name.get(fold(name), [])
         if image and not any(map(is_image, fits)):
-            fits = index.get(f'{_fold(stem)}/') or fits
+            fits = index.by_stem.get(fold(stem)) or fits
+        if image and not fits and (original := without_prefix(stem)):
+            fits = index.by_upload.get(fold(original), [])
         if len(fits) > 1:
             fits = [fit for fit in fits if name in (fit, os.path.splitext(fit)[0])]
         return os.path.join(folder, fits[0]) if len(fits) == 1 else ''
@@ -164,7 +175,7 @@ def _holding(names: list[str], folders: Iterable[tuple[Path, list[str]]]) -> Ite
 
 
 def _candidates(
-    source: Source, near: Path, name: str, also: Iterable[Path]
+    source: Source, near: Path, name: str, also: Iterable[Path], listings: Listings
 ) -> Iterator[tuple[Path, int]]:
     """Folders with their rank, which is 0 for the likeliest. Another split's are never one."""
     home = near if near.is_dir() else near.parent
@@ -177,8 +188,8 @@ def _candidates(
 
     def below(folder: Path, depth: int, inside: bool, odd: bool) -> Iterator[tuple[Path, bool]]:
         """Subfolders named for the split or for images. An odd name says more than that."""
-        children = sorted(_listing(str(folder)) if depth else ())
-        children = [one for one in children if not is_image(one) and (folder / one).is_dir()]
+        towards_home = home.relative_to(folder).parts[:1] if home.is_relative_to(folder) else ()
+        children = listings.image_folders(folder, [_tag(near), *towards_home]) if depth else []
         for child in sorted(children, key=lambda c: (c.lower() != _tag(near), not split_named(c))):
             named, said = split_named(child), set(words(child))
             own = child.casefold() == _tag(near)
@@ -208,25 +219,3 @@ def _tag(near: Path) -> str:
 
 def _tidy(name: str) -> str:
     return posixpath.normpath(name.strip().replace('\\', '/'))
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize('NFC', name).casefold()
-
-
-def _listing(folder: str) -> set[str]:
-    # One listing costs far less than asking about each of 100,000 files.
-    try:
-        return set(os.listdir(folder))
-    except (OSError, ValueError):
-        return set()
-
-
-def _index(folder: str) -> dict[str, list[str]]:
-    """Entries by folded name, and images also by folded stem and a slash."""
-    index = defaultdict(list)
-    for name in _listing(folder):
-        index[_fold(name)].append(name)
-        if is_image(name):
-            index[f'{_fold(os.path.splitext(name)[0])}/'].append(name)
-    return index

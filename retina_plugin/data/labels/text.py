@@ -45,6 +45,8 @@ def read_json(path: str | os.PathLike[str], object_hook: Callable | None = None)
             return json.load(text, object_hook=object_hook)
         except (json.JSONDecodeError, RecursionError) as error:
             raise UserError(f'{path} is not valid JSON: {error}.') from None
+        except MemoryError:
+            raise UserError(f'{path} is too large for the memory here. Split the data.') from None
 
 
 def read_xml(file: str | os.PathLike[str], limit: int = limits.MAX_SMALL_FILE) -> Element:

@@ -18,6 +18,7 @@ from types import ModuleType
 from retina_plugin.data.labels.drafts import Draft
 from retina_plugin.data.labels.layout import IMAGE_SUFFIXES, Source
 from retina_plugin.data.labels.options import FORMATS
+from retina_plugin.data.labels.readers.pages import refuse_labelled_pages
 from retina_plugin.data.labels.readers.signs import refuse_unread_formats
 from retina_plugin.data.labels.unread import note_unread_files
 from retina_plugin.errors import UserError
@@ -45,6 +46,7 @@ def read(
     except UserError:
         refuse_unread_formats(files)  # Another format's file may only look like this one's.
         raise
+    refuse_labelled_pages(source, drafts.values())
     for draft in drafts.values():
         source.handled.update(draft.files())
     if source.split == 'train' and 'val' in drafts:

@@ -65,11 +65,13 @@ def _read_table(file: Path, used: Collection[str]) -> dict[int, str]:
     numbers = {at: sum(class_id(row[at]) is not None for _, row in pairs) for at in order}
     column = max(order, key=numbers.__getitem__)
     names: dict[int, str] = {}
+    taken: set[str] = set()
     for line, cells in pairs if numbers[column] else ():
         name, id = tidy_name(cells[1 - column]), class_id(cells[column])
-        if id is None or id in names or name in names.values():
+        if id is None or id in names or name in taken:
             raise UserError(
                 f'{file}, line {line}: expected name,id with a new name and a new id. {WAY_OUT}.'
             )
         names[id] = name
+        taken.add(name)
     return dict(sorted(names.items()))

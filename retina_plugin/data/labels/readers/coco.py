@@ -7,9 +7,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from retina_plugin import limits
 from retina_plugin.data.labels.drafts import Draft
 from retina_plugin.data.labels.finder import ImageFinder
 from retina_plugin.data.labels.layout import Source, first_bytes, with_namesakes
+from retina_plugin.data.labels.readers.outlines import box_around
 from retina_plugin.data.labels.records import Kind
 from retina_plugin.data.labels.text import (
     MODEL_LABELLED,
@@ -42,6 +44,8 @@ class _Annotation(NamedTuple):
     ignore: Any
     area: Any
     attributes: Any  # CVAT's rotation, which is all that is kept of them.
+    cvat_mask: bool
+    from_outline: bool  # It has no bbox of its own, but a segmentation.
 
 
 def find(source: Source) -> list[Path]:
@@ -63,6 +67,7 @@ def _is_coco(file: Path) -> bool:
 
 
 def _has_a_box(file: Path) -> bool:
+    limits.refuse_large_file(file, limits.MAX_DATA_SET_FILE)
     with open(file, 'rb') as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return bool(re.search(rb'"bbox"\s*:\s*(\[\s*[^\s\]]|"[^"])', content))
 
@@ -112,6 +117,11 @@ def _read_file(source: Source, file: Path, split: str) -> Draft:
                 'height), numbers for score and area, and 0 or 1 for iscrowd and ignore, but '
                 f'found {str(one._asdict())[:300]}.'
             ) from None
+        if one.from_outline:
+            draft.note('polygon', f'{file}, annotation {place}')
+        if crowd and one.cvat_mask:
+            draft.note('cvat_mask', f'{file}, annotation {place}')
+            crowd = False
         state = Kind.CROWD if crowd else Kind.DIFFICULT if ignore else Kind.OBJECT
         draft.add_box(row, label, (x, y, x + width, y + height), place, score, state, area, degrees)
     return draft
@@ -126,8 +136,11 @@ def _parse(source: Source, file: Path) -> dict[str, list]:
         if 'category_id' not in entry or 'image_id' not in entry or 'file_name' in entry:
             return entry
         parsed.update()
+        if _lacks_a_box(entry) and (box := box_around(entry.get('segmentation'))):
+            entry.update(bbox=box, from_outline=True, segmentation=None)
         if attributes := entry.pop('attributes', None):
             attributes = attributes if isinstance(attributes, dict) else {'attributes': True}
+            entry['cvat_mask'] = _is_cvat_mask(entry, attributes)
             entry['attributes'] = attributes.pop('rotation', None)
             unread.update(key for key, value in attributes.items() if value)
         if not known.issuperset(entry):
@@ -163,6 +176,18 @@ def _parse(source: Source, file: Path) -> dict[str, list]:
                     f'but is {str(entry)[:200]}.'
                 )
     return content
+
+
+def _lacks_a_box(entry: dict) -> bool:
+    bbox = entry.get('bbox')
+    return not bbox or bbox == [0, 0, 0, 0]
+
+
+def _is_cvat_mask(entry: dict, attributes: dict) -> bool:
+    """CVAT gives each shape `occluded`, and sets `iscrowd` just to say that a mask is in runs."""
+    is_in_runs = isinstance(entry.get('segmentation'), dict)
+    called_a_crowd = attributes.get('iscrowd') or attributes.get('is_crowd')
+    return is_in_runs and 'occluded' in attributes and not called_a_crowd
 
 
 def _add_categories(

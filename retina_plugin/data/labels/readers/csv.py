@@ -20,11 +20,11 @@ from retina_plugin.data.labels.layout import (
 )
 from retina_plugin.data.labels.readers import class_file, table
 from retina_plugin.data.labels.readers.class_file import WAY_OUT, class_id
+from retina_plugin.data.labels.readers.pages import names_a_page, refuse_if_paged
 from retina_plugin.data.labels.records import Kind
 from retina_plugin.data.labels.text import parse_flag, parse_number, tidy_name
 from retina_plugin.errors import UserError
 from retina_plugin.progress import progress
-from retina_plugin.runtime.images.decoders import has_frames
 
 DESCRIPTION = 'CSV files of path,x1,y1,x2,y2,class'
 SUFFIXES = ('.csv', '.tsv')
@@ -32,7 +32,6 @@ FLAGS = ('class_file', 'class_field')
 
 _MAP_WORDS = {'class', 'classes', 'classmap', 'labels', 'labelmap', 'map', 'mapping', 'categories'}
 _TALLY_WORDS = {'count', 'counts', 'stats', 'frequency', 'distribution', 'summary', 'weights'}
-_FRAME_WORDS = {'frame', 'page', 'slice'}
 _GROUPED = re.compile(r'-?[1-9]\d{0,2}\.\d{3}')
 
 
@@ -62,8 +61,8 @@ class _File:
         self.images: dict[tuple[str, str], int] = {}  # Rows by split and path.
         self.decimal_comma = False
         headings = enumerate(self.columns.header[1] if self.columns.header else ())
-        self.frame_columns = [at for at, name in headings if _FRAME_WORDS & set(words(name))]
-        self._has_frames = cache(has_frames)
+        self.page_columns = [at for at, name in headings if names_a_page(name)]
+        self.later_pages: dict[str, str] = {}  # Where each image first has a page other than 0.
         self.grouped = ''  # Where a number such as 1.234 was first seen.
         # A first pass, as the folder of images and the meaning of labels depend on all of them.
         self.labels: set[str] = set()
@@ -96,7 +95,11 @@ class _File:
                 self._add(line, cells, fields, where)
         used = self.columns.at.values()
         unread = [heading for at, heading in enumerate(header) if heading and at not in used]
-        self.source.note_unread_fields(f'Columns of {self.file}', unread)
+        pages = [heading for heading in unread if names_a_page(heading)]
+        self.source.note_unread(f'Columns of {self.file}', pages)
+        self.source.note_unread_fields(f'Columns of {self.file}', set(unread).difference(pages))
+        for path, where in self.later_pages.items():
+            refuse_if_paged(path, f'{where} labels a frame or page other than 0')
         if self.decimal_comma and self.grouped:
             raise UserError(
                 f'{self.grouped} may have a decimal point or a thousands separator, as other '
@@ -134,12 +137,8 @@ class _File:
                 'no objects.'
             )
         draft = self._draft(fields, where)
-        later = any(cells[at].strip('0.') for at in self.frame_columns if at < len(cells))
-        if later and self._has_frames(path := self._path(draft.split, fields['path'])):
-            raise UserError(
-                f'{where} labels a frame or page of {path} other than 0, and only the first can be '
-                'trained on. Save each one as an image of its own.'
-            )
+        if any(cells[at].strip('0.') for at in self.page_columns if at < len(cells)):
+            self.later_pages.setdefault(self._path(draft.split, fields['path']), where)
         xyxy = self._corners(draft, box, where) if any(box) else ()
         row = self._image(draft, fields, xyxy, where)
         if xyxy:
@@ -194,7 +193,7 @@ class _Classes:
 
     def __init__(self, source: Source, annotations: Path, labels: set[str]) -> None:
         self.names: dict[int, str] = {}
-        self._known: dict[str, str] = {}
+        self._matched: dict[str, str] = {}  # The class file's name for each label that has one.
         for self.file in class_file.class_files(source, _class_maps(source, annotations)):
             self.names = class_file.read_classes(self.file, labels)
             if self.names or source.options.class_file:
@@ -206,25 +205,31 @@ class _Classes:
         # All labels are ids or none is, or names such as 1, 2 and 5 would mix with ids.
         strange = set(map(tidy_name, labels)).difference(self.names.values())
         self._by_id = any(class_id(label) in self.names for label in strange)
+        self._match(sorted(labels))
         if str(self.file) not in source.handled:
             source.handled.add(str(self.file))
             kind = 'named_by_id' if self._by_id and not source.options.class_file else 'class_file'
             names = ', '.join(f'{id} is {name!r}' for id, name in islice(self.names.items(), 3))
             source.findings.add(kind, None, f'{self.file}, where {names}; {WAY_OUT}')
 
+    def _match(self, labels: list[str]) -> None:
+        names = list(self.names.values())
+        positions = match_names([tidy_name(label) for label in labels], names, alone=True)
+        for label, position in zip(labels, positions):
+            id = class_id(tidy_name(label)) if self._by_id else None
+            if id in self.names:
+                self._matched[label] = self.names[id]
+            elif id is None and position >= 0:
+                self._matched[label] = names[position]
+
     def name_of(self, label: str, where: str) -> str:
-        if label not in self._known:
-            name, names = tidy_name(label), list(self.names.values())
-            if names and self._by_id and (id := class_id(name)) is not None:
-                name = self.names.get(id, '')
-            elif names:
-                name = [*names, ''][match_names([name], names)[0]]
-            if names and not name:
-                raise UserError(
-                    f'{where}: the class {label!r} is not in the class file {self.file}. {WAY_OUT}.'
-                )
-            self._known[label] = name
-        return self._known[label]
+        if not self.names:
+            return tidy_name(label)
+        if label not in self._matched:
+            raise UserError(
+                f'{where}: the class {label!r} is not in the class file {self.file}. {WAY_OUT}.'
+            )
+        return self._matched[label]
 
 
 def _class_maps(source: Source, annotations: Path) -> Iterator[Path]:

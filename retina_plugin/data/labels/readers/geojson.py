@@ -47,6 +47,8 @@ def _features(file: Path) -> Features:
     crs = _crs(file, content['crs']) if content.get('crs') else None
     if not crs and any(map(_is_qupaths, properties)):
         crs, properties = PIXELS, list(map(_with_plain_class, properties))
+        for feature, own in zip(features, properties):
+            own.update(_later_plane(feature))
     images = content['images'] if isinstance(content.get('images'), dict) else {}
     return Features([one.get('geometry') for one in features], properties, crs, LON_LAT, images)
 
@@ -69,6 +71,14 @@ def _class_in(properties: dict) -> Any:
 def _with_plain_class(properties: dict) -> dict:
     rest = {key: value for key, value in properties.items() if key not in _QUPATH_KEYS}
     return {**rest, 'class': name} if (name := _class_in(properties)) else rest
+
+
+def _later_plane(feature: dict) -> dict:
+    """As a property, the slice or time point of a stack that QuPath's shape is on, unless 0."""
+    match feature.get('geometry'):
+        case {'plane': {**plane}} if plane.get('z') or plane.get('t'):
+            return {'plane': plane}
+    return {}
 
 
 def _crs(file: Path, member: Any) -> str:

@@ -17,6 +17,7 @@ from retina_plugin.data.labels.readers.label_studio_tasks import Annotation, Tas
 from retina_plugin.data.labels.readers.shapes import ONE_CLASS, Shape, add_shapes, around_ellipse
 from retina_plugin.data.labels.readers.signs import showing
 from retina_plugin.data.labels.text import json_number
+from retina_plugin.data.labels.uploads import as_uploaded
 from retina_plugin.errors import UserError
 from retina_plugin.progress import progress
 
@@ -105,8 +106,8 @@ def _file_names(source: Source, file: Path, split: str, addresses: list[str]) ->
     folders = filter(os.path.isdir, ImageFinder(source, file, split).folders)
     here = {name for at in folders if os.access(at, os.R_OK) for name in os.listdir(at)}
     renamed = defaultdict(list)
-    for name in here:  # As Django tidies the name of an upload.
-        renamed[re.sub(r'[^-\w.]', '', name.strip().replace(' ', '_'))].append(name)
+    for name in here:
+        renamed[as_uploaded(name)].append(name)
     names: dict[str, str] = {}
     owners: dict[str, str] = {}
     for address in addresses:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from retina_plugin.data.labels.drafts import Draft
 from retina_plugin.data.labels.finder import ImageFinder
 from retina_plugin.data.labels.layout import Source, grouped, is_image
+from retina_plugin.data.labels.listings import Listings
+from retina_plugin.data.labels.readers.pages import refuse_if_paged
 from retina_plugin.errors import UserError
 from retina_plugin.progress import progress
 
@@ -78,11 +80,19 @@ class _Images:
     ) -> None:
         self._source, self._written_in = source, written_in
         self._stems = {file.stem for file in files}
+        self._listings = Listings()
+        self._described: set[tuple[str, str]] = set()  # Splits, and images with a file in them.
 
     def finder(self, split: str, files: list[Path]) -> Callable[[Path, str], str]:
         """For one split: from a file and the name written in it, to its image's path."""
         finders = {
-            folder: ImageFinder(self._source, folder, split, list(self._sample_names(inside)))
+            folder: ImageFinder(
+                self._source,
+                folder,
+                split,
+                list(self._sample_names(inside)),
+                listings=self._listings,
+            )
             for folder, inside in by_folder(files).items()
         }
 
@@ -91,6 +101,9 @@ class _Images:
             found = finder.search(name) if Path(name).stem == file.stem and is_image(name) else None
             found = found or finder.search(file.stem, any_suffix=True)
             found = found or finder.find(f'{name}.jpg' if name == file.stem else name)
+            if (split, found) in self._described:
+                refuse_if_paged(found, f'{file} is its second annotation file')
+            self._described.add((split, found))
             self._source.claim(f'{found} in {split}', str(file))
             return found
 

@@ -11,6 +11,7 @@ from retina_plugin import limits
 from retina_plugin.data.labels.layout import is_image
 from retina_plugin.data.labels.text import open_text
 from retina_plugin.errors import UserError
+from retina_plugin.spreadsheets import unguarded
 
 Row = tuple[int, list[str]]  # A line number, and its cells with no space around them.
 
@@ -81,7 +82,7 @@ def split_rows(lines: Iterable[str], delimiter: str, file: Path) -> Iterator[Row
         for cells in reader:
             if reader.line_num > line and any(cell.count(delimiter) > 4 for cell in cells):
                 raise csv.Error('a quote that opens here swallows the lines after it')
-            cells = [cell.strip() for cell in cells]
+            cells = [unguarded(cell.strip()) for cell in cells]
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1

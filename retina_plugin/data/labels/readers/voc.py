@@ -9,13 +9,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from retina_plugin.data.labels.drafts import Box, Draft, around_centre, around_points
-from retina_plugin.data.labels.finder import IMAGE_WORDS
 from retina_plugin.data.labels.layout import Source, first_bytes, grouped, is_image, split_named
+from retina_plugin.data.labels.listings import IMAGE_WORDS
 from retina_plugin.data.labels.readers.per_image import Format, by_folder, read_each
 from retina_plugin.data.labels.records import Kind
 from retina_plugin.data.labels.text import (
@@ -57,8 +57,10 @@ def _sort_into_splits(source: Source, files: list[Path]) -> dict[str, list[Path]
         return {source.split: files}
     splits: dict[str, list[Path]] = defaultdict(list)
     governed: dict[tuple[tuple[str, Path], ...], list[Path]] = defaultdict(list)
+    lists_in = cache(_split_lists)
     for folder, members in by_folder(files).items():
-        if lists := _split_lists(folder, source.path):
+        above = [parent for parent in folder.parents[1:] if parent.is_relative_to(source.path)]
+        if lists := next(filter(None, map(lists_in, (folder.parent, folder, *above))), None):
             governed[tuple(lists.items())] += members
         elif split := source.split_of(folder):
             splits[split] += members
@@ -72,23 +74,21 @@ def _sort_into_splits(source: Source, files: list[Path]) -> dict[str, list[Path]
     return splits
 
 
-def _split_lists(annotations: Path, root: Path) -> dict[str, Path]:
+def _split_lists(parent: Path) -> dict[str, Path]:
     """ImageSets/Main/train.txt and its kin. Lists for one class, like cat_train.txt, are not."""
-    above = [folder for folder in annotations.parents[1:] if folder.is_relative_to(root)]
-    for parent in (annotations.parent, annotations, *above):
-        for pattern in ('[Ii]mage[Ss]ets/[Mm]ain/*.txt', '[Ii]mage[Ss]ets/*.txt'):
-            paths = {path.stem.lower(): path for path in sorted(parent.glob(pattern))}
-            trainval = paths.pop('trainval', None)
-            lists = {
-                split: path
-                for stem, path in paths.items()
-                if stem.isalpha() and (split := split_named(stem)) and read_lines(path)
-            }
-            if trainval and 'train' not in lists:
-                lists['train'] = trainval
-                lists.pop('val', None)  # It is part of trainval, so it is not held out.
-            if lists:
-                return lists
+    for pattern in ('[Ii]mage[Ss]ets/[Mm]ain/*.txt', '[Ii]mage[Ss]ets/*.txt'):
+        paths = {path.stem.lower(): path for path in sorted(parent.glob(pattern))}
+        trainval = paths.pop('trainval', None)
+        lists = {
+            split: path
+            for stem, path in paths.items()
+            if stem.isalpha() and (split := split_named(stem)) and read_lines(path)
+        }
+        if trainval and 'train' not in lists:
+            lists['train'] = trainval
+            lists.pop('val', None)  # It is part of trainval, so it is not held out.
+        if lists:
+            return lists
     return {}
 
 

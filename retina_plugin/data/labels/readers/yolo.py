@@ -2,27 +2,29 @@
 
 import os
 import re
-from collections import Counter, defaultdict
-from functools import cache
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from retina_plugin.data.labels.drafts import Box, Draft, around_centre, around_points
+from retina_plugin.data.labels.drafts import Draft
 from retina_plugin.data.labels.finder import ImageFinder
 from retina_plugin.data.labels.layout import Source, first_bytes, is_image, split_named, walk
 from retina_plugin.data.labels.readers import yolo_settings
+from retina_plugin.data.labels.readers.yolo_labels import read_split
+from retina_plugin.data.labels.readers.yolo_pairs import (
+    Pairs,
+    has_label_files,
+    images_for,
+    label_folders,
+    labels_for,
+)
 from retina_plugin.data.labels.readers.yolo_settings import NAME_FILES, locate
-from retina_plugin.data.labels.records import Kind
-from retina_plugin.data.labels.text import MODEL_LABELLED, parse_number, read_lines, tidy_name
+from retina_plugin.data.labels.text import MODEL_LABELLED, read_lines
 from retina_plugin.errors import UserError
-from retina_plugin.progress import progress
 
 DESCRIPTION = 'a YOLO YAML file with names and train, a Darknet .data file, or classes.txt'
 SUFFIXES = ('.yaml', '.yml', '.data')
 FLAGS = ('class_file',)
-
-_NOT_LABELS = {'classes', 'labels', 'readme', 'train', 'val', 'valid', 'test'}
-_DOTA = 'labelTxt'  # The folder of YOLOv5's oriented boxes, which are in pixels.
 
 
 def find(source: Source) -> list[Path]:
@@ -34,16 +36,18 @@ def last_resort(source: Source) -> list[Path]:
     if files := _with_keys(source.files('.data'), rb'names|classes', rb'='):
         return files
     names = list(yolo_settings.class_files(source, source.files(*NAME_FILES)))
-    return names if names and _labelled_folders(source) else []
+    has_labels = names and (_labelled_folders(source) or label_folders(source))
+    return names if has_labels else []
 
 
 def read(source: Source, files: list[Path]) -> dict[str, Draft]:
     file = files[0]
-    if source.images and not source.images_optional:
-        raise UserError(f'--images does not apply to YOLO data: set `path` in {file} instead.')
     settings: dict[str, Any] = {}
     if file != source.path and file.suffix.lower() not in SUFFIXES:
-        names, images = yolo_settings.names_in(source, files), _images_by_folder(source)
+        names = yolo_settings.names_in(source, files)
+        pairs = _pairs_by_folder(source)
+    elif source.images and not source.images_optional:
+        raise UserError(f'--images does not apply to YOLO data: set `path` in {file} instead.')
     elif len(files) > 1:
         listed = ', '.join(map(str, files[:5]))
         raise UserError(f'{source.path} has several YOLO files: {listed}. Give the one to use.')
@@ -53,11 +57,12 @@ def read(source: Source, files: list[Path]) -> dict[str, Draft]:
         source.model_labelled |= settings.pop(MODEL_LABELLED, None) == 'true'
         names = yolo_settings.take_names(source, file, settings)
         images = _images_by_settings(source, file, settings)
+        pairs = {split: labels_for(source, split, paths) for split, paths in images.items()}
         source.note_unread(f'Keys of {file}', (k for k in settings if k not in ('path', 'backup')))
     drafts = {
-        split: _read_split(source, split, paths, names, 'kpt_shape' in settings)
-        for split, paths in images.items()
-        if paths
+        split: read_split(source, split, paired, names, 'kpt_shape' in settings)
+        for split, paired in pairs.items()
+        if paired
     }
     if not drafts:
         raise UserError(f'{file} names no images. Set `train` to their folder.')
@@ -72,17 +77,24 @@ def _with_keys(files: list[Path], classes: bytes, sign: bytes) -> list[Path]:
 
 def _labelled_folders(source: Source) -> list[Path]:
     """Those in which some image has a label file."""
-    stems = {
-        at: {Path(n).stem for n in names if is_image(n)} for at, names in source.folders.items()
-    }
-    return [at for at in stems if stems[at] and stems[at].intersection(_label_files(at))]
+    return [
+        folder
+        for folder, names in source.folders.items()
+        if has_label_files(folder, list(filter(is_image, names)))
+    ]
 
 
-def _images_by_folder(source: Source) -> dict[str, list[Path]]:
-    return {
-        split: [at / name for at in folders for name in source.folders[at] if is_image(name)]
-        for split, folders in source.by_split(_labelled_folders(source)).items()
-    }
+def _pairs_by_folder(source: Source) -> dict[str, Pairs]:
+    """Images lead to their labels where they lie together. Otherwise labels lead to images."""
+    images_are_elsewhere = source.images and not source.images_optional
+    if images_are_elsewhere or not (labelled := _labelled_folders(source)):
+        splits = source.by_split(label_folders(source))
+        return {split: images_for(source, split, folders) for split, folders in splits.items()}
+    pairs = {}
+    for split, folders in source.by_split(labelled).items():
+        images = [at / name for at in folders for name in source.folders[at] if is_image(name)]
+        pairs[split] = labels_for(source, split, images)
+    return pairs
 
 
 def _images_by_settings(source: Source, file: Path, settings: dict) -> dict[str, list[Path]]:
@@ -142,105 +154,3 @@ def _other_splits(path: Path, file: Path) -> list[Path]:
     beside = part.parent.glob('*' + part.suffix * (part == path))
     others = (one / path.relative_to(part) for one in sorted(beside) if split_named(one.name))
     return [one for one in others if (one.is_file() if path.suffix == '.txt' else one.is_dir())]
-
-
-def _read_split(
-    source: Source, split: str, images: list[Path], names: dict[int, str], keypoints: bool
-) -> Draft:
-    files = _pair(source, split, images)
-    in_pixels = {_DOTA in file.parts for file in files.values()}
-    if len(in_pixels) > 1:
-        raise UserError(f'{source.path}: {split} has labels both in {_DOTA} and in YOLO form.')
-    draft = Draft(source, split, 'line', names.values())
-    draft.relative = True not in in_pixels
-    uses = Counter(names.values())
-    merged = [f'{name!r}, id {id}' for id, name in names.items() if uses[name] > 1]
-    source.findings.add_many('merged_class', split, len(merged), merged)
-    for image in progress(f'Reading {split} labels', images):
-        file = files.get(image)
-        row = draft.add_image(str(image), str(file or image))
-        for line, text in read_lines(file) if file else ():
-            where = f'{file}, line {line}'
-            if text.startswith(('#', 'imagesource:', 'gsd:')):
-                continue
-            if not draft.relative:
-                draft.note('rotated_box', where)
-                _add_oriented(draft, row, text.split(), line, where)
-                continue
-            id, *numbers = (parse_number(one, where, decimal_comma=True) for one in text.split())
-            if id not in names:
-                ids = f'{min(names, default=0)} to {max(names, default=0)}'
-                raise UserError(f'{where}: there is no class {id:g}. `names` has the ids {ids}.')
-            numbers = numbers[:4] if keypoints else numbers
-            if len(numbers) > 5:
-                draft.note('polygon', where)
-            xyxy, score = _box(numbers, where)
-            draft.add_box(row, draft.label(names[int(id)]), xyxy, line, score)
-    return draft
-
-
-def _box(numbers: list[float], where: str) -> tuple[Box, float]:
-    """Corners in 0..1 and a score, from `cx cy w h`, `cx cy w h score` or a polygon."""
-    if len(numbers) < 4 or (len(numbers) > 5 and len(numbers) % 2):
-        raise UserError(f'{where}: expected a class id, then x centre, y centre, width and height.')
-    coordinates = numbers if len(numbers) > 5 else numbers[:4]
-    if any(2 <= value < float('inf') for value in coordinates):
-        raise UserError(
-            f'{where} has coordinates in pixels, but YOLO labels are normalised to 0..1. '
-            "Divide them by the image's width and height."
-        )
-    if len(numbers) > 5:
-        return around_points(numbers), 1
-    x, y, width, height, score = [*numbers, 1][:5]
-    return around_centre(x, y, width, height), score
-
-
-def _add_oriented(draft: Draft, row: int, cells: list[str], line: int, where: str) -> None:
-    """Four corners in pixels, the class's name, and whether it is difficult."""
-    difficult = len(cells) > 9 and cells[-1].isdecimal() and cells.pop() != '0'
-    name = tidy_name(' '.join(cells[8:]))
-    # Such exports write a hyphen for a space.
-    label = draft.classes.get(name, draft.classes.get(name.replace('-', ' ')))
-    if label is None:
-        raise UserError(f'{where}: expected eight coordinates, then a class that is in `names`.')
-    xyxy = around_points([parse_number(one, where, decimal_comma=True) for one in cells[:8]])
-    draft.add_box(row, label, xyxy, line, kind=Kind.DIFFICULT if difficult else Kind.OBJECT)
-
-
-def _pair(source: Source, split: str, images: list[Path]) -> dict[Path, Path]:
-    """Each image's label file. Names the folders that have none, and labels with no image."""
-    label_files, paired, takers = cache(_label_files), {}, dict[Path, Path]()
-    stems: dict[Path, set[str]] = {}  # Of every image in a folder, even those of another split.
-    for folder in dict.fromkeys(image.parent for image in images):
-        stems[folder] = {one.stem for one in folder.glob('*') if is_image(one.name)}
-        if stems[folder] and not label_files(folder):
-            source.findings.add('no_labels', split, str(folder))
-    for image in images:
-        files = label_files(image.parent)
-        file = files.get(image.stem) or files.get(image.stem.casefold())
-        if file and (file.stem == image.stem or file.stem not in stems[image.parent]):
-            paired[image] = file
-            if (other := takers.setdefault(file, image)) != image:
-                source.findings.add('shared_label', split, f'{file}: {other} and {image}')
-    unread = {f for at in stems for f in label_files(at).values() if f.stem not in stems[at]}
-    strays = (file for file in unread.difference(takers) if file.stem.lower() not in _NOT_LABELS)
-    source.leave_out(
-        sorted(one for one in strays if str(one) not in source.handled), 'has no image'
-    )
-    return paired
-
-
-def _label_files(images: Path) -> dict[str, Path]:
-    """Label files by stem: from the folder with `labels` for `images`, else from beside them."""
-    parts = images.parts
-    swaps = [at for at, part in enumerate(parts) if part.lower() in ('images', 'jpegimages')][-1:]
-    names = ('labels', 'Labels', 'LABELS', _DOTA)
-    folders = [Path(*parts[:at], name, *parts[at + 1 :]) for at in swaps for name in names]
-    for folder in filter(Path.is_dir, [*folders, images / 'labels', images]):
-        files = [file for file in folder.iterdir() if file.suffix.lower() == '.txt']
-        files = [file for file in files if not file.name.startswith('.')]
-        stems = (file.stem for file in files)
-        is_label = (s.lower() not in _NOT_LABELS or any(images.glob(f'{s}.*')) for s in stems)
-        if any(is_label) or folder == images:
-            return {file.stem.casefold(): file for file in files} | {f.stem: f for f in files}
-    return {}
