@@ -2,24 +2,37 @@
 
 Ours runs on the `meta` device, which takes a GPU's path and computes nothing. The peers read values
 back as they go, so they run on the CPU, on small images. Their counts don't depend on the size.
-A second table has the rest of a step, part by part.
 """
 
 import argparse
+from functools import partial
 
-import speed_cases as cases
 import torch
+from mmdet.registry import MODELS
 from mmengine.registry import init_default_scope
+from speed_cases import BOXES, CLASSES, CONFIGS
 
-from retina_plugin.benchmarking.operations import forward_and_backward, operations_of, rest_of_step
+from retina_plugin.benchmarking.operations import operations_of
 from retina_plugin.benchmarking.steps import torchvision_detector
 from retina_plugin.benchmarking.synthetic import synthetic_batch
 from retina_plugin.config.catalog import load_config
 
-from mmdet.registry import MODELS  # isort: skip
-
 SMALL = (96, 128)
-OURS = {'retinanet_r50_fpn_focal': (800, 1344), 'retinanet_r18_fpn_focal_photo': (320, 320)}
+
+
+def forward_and_backward(model, images, size, boxes=BOXES):
+    """A detector's training pass on its device, from a batch that is already there."""
+    device = next(model.parameters()).device
+    samples = synthetic_batch(images, size, boxes, model.bbox_head.num_classes)['data_samples']
+    samples = [sample.to(device) for sample in samples]
+    pixels = torch.zeros(images, 3, *size, device=device)
+
+    def work():
+        model.zero_grad()
+        total, _ = model.parse_losses(model(pixels, samples, mode='loss'))
+        total.backward()
+
+    return work
 
 
 def mmdet_pass(config, device, size, images):
@@ -29,47 +42,34 @@ def mmdet_pass(config, device, size, images):
 
 def torchvision_pass(images):
     model = torchvision_detector(SMALL).train()
-    samples = synthetic_batch(images, SMALL, 7, 80)['data_samples']
-    truth = [dict(boxes=s.gt_instances.bboxes, labels=s.gt_instances.labels) for s in samples]
+    targets = [
+        dict(boxes=sample.gt_instances.bboxes, labels=sample.gt_instances.labels)
+        for sample in synthetic_batch(images, SMALL, BOXES, CLASSES)['data_samples']
+    ]
     pixels = list(torch.zeros(images, 3, *SMALL))
 
     def work():
         model.zero_grad()
-        sum(model(pixels, truth).values()).backward()
+        sum(model(pixels, targets).values()).backward()
 
     return work
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--batch-sizes', type=int, nargs='+', default=[2, 4, 16])
-    sizes = parser.parse_args().batch_sizes
+    parser.add_argument('--batch-sizes', type=int, nargs='+', default=[2, 16])
+    batch_sizes = parser.parse_args().batch_sizes
     init_default_scope('mmdet')
-    rows = {
-        **{
-            name: lambda images, name=name: mmdet_pass(name, 'meta', OURS[name], images)
-            for name in OURS
-        },
-        'stock': lambda images: mmdet_pass(cases.CONFIGS['stock'], 'cpu', SMALL, images),
+    passes = {
+        'ours': partial(mmdet_pass, CONFIGS['ours'], 'meta', (800, 1344)),
+        'stock': partial(mmdet_pass, CONFIGS['stock'], 'cpu', SMALL),
         'torchvision': torchvision_pass,
     }
-    print('| model |', ' | '.join(f'{images} images' for images in sizes), '|')
-    print('|---' * (1 + len(sizes)) + '|')
-    for name, make in rows.items():
-        counts = (f'{operations_of(make(images)).total():,}' for images in sizes)
-        print(f'| {name} |', ' | '.join(counts), '|')
-    rests = {
-        f'{name if name in OURS else "stock"}, {images} images': rest_of_step(
-            load_config(name), images, ours=name in OURS
-        )
-        for name in (*OURS, cases.CONFIGS['stock'])
-        for images in sorted({sizes[0], sizes[-1]})
-    }
-    parts = next(iter(rests.values()))
-    print('\n| model |', ' | '.join(parts), '|')
-    print('|---' * (1 + len(parts)) + '|')
-    for name, counts in rests.items():
-        print(f'| {name} |', ' | '.join(map(str, counts.values())), '|')
+    print('| model |', ' | '.join(f'{images} images' for images in batch_sizes), '|')
+    print('|---' * (1 + len(batch_sizes)) + '|')
+    for name, pass_for in passes.items():
+        counts = [operations_of(pass_for(images)).total() for images in batch_sizes]
+        print(f'| {name} |', ' | '.join(f'{count:,}' for count in counts), '|')
 
 
 if __name__ == '__main__':

@@ -7,8 +7,7 @@ from helpers.engine import NETWORK
 
 from retina_plugin.benchmarking.doctor import diagnosis, paces, trials
 from retina_plugin.commands.cli import main
-from retina_plugin.ops.fast import focal_sum, recording
-from retina_plugin.ops.fast.paths import gpu_path
+from retina_plugin.ops.fast import focal_sum
 
 
 @pytest.fixture(autouse=True)
@@ -42,16 +41,6 @@ def test_a_loss_that_is_wrong_or_crashes_fails(monkeypatch, capsys, factor):
     assert main(['doctor']) == 1
     rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines() if 'float32' in line]
     assert [row[2] for row in rows[:3]] == ['FAILED', 'ok', 'FAILED']
-
-
-@pytest.mark.parametrize('can_record', [True, False])
-def test_on_the_gpus_path_it_also_tries_a_replay(monkeypatch, can_record):
-    if not can_record:
-        monkeypatch.setattr(recording, 'make_fx', mock.Mock(side_effect=OSError('no graphs')))
-    with gpu_path():
-        found = list(diagnosis.Contenders().trials('cpu', 'float32', (64, 64), 1))
-    assert [trial.agrees for trial in found] == [True, True, True, can_record], found
-    assert found[3].part == 'replay' and (can_record or 'no graphs' in found[3].problem)
 
 
 def test_the_idle_share_is_the_cards_work_against_the_time_without_a_profiler(monkeypatch):

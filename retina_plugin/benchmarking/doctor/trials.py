@@ -17,8 +17,6 @@ from retina_plugin.benchmarking.doctor.paces import Pace, paces
 from retina_plugin.benchmarking.steps import autocast
 from retina_plugin.benchmarking.synthetic import head_inputs, level_sizes, synthetic_batch
 from retina_plugin.config.catalog import load_config
-from retina_plugin.models.fast.replay import Replay
-from retina_plugin.ops.fast.paths import takes_gpu_path
 
 Size = tuple[int, int]
 
@@ -81,36 +79,27 @@ class Contenders:
             ('loss', 'ours', self._check_loss, self._loss),
             ('assigner', 'ours', self._check_assigner, self._assigner),
             ('step', 'ours', partial(self._check_step, 'ours'), self._step),
-            ('replay', 'replayed', partial(self._check_step, 'replayed'), self._step),
         ]
-        for part, ours, check, work in parts[: 4 if _replays(device) else 3]:
+        for part, ours, check, work in parts:
             try:
                 with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                     error, limit = check(device, precision)
                 works = [work(name, device, precision, size) for name in (ours, 'stock')]
-                unused = 2 if part == 'replay' else 1
+                unused = 1
                 times = [[1e3 * seconds(each) for each in works] for _ in range(unused + repeats)]
                 ms, stock_ms = map(statistics.median, zip(*times[unused:]))
-                self._require_replay(ours)
                 yield Trial(part, precision, error <= limit, error, limit, ms, stock_ms)
             except Exception as fault:  # On hardware that we have not seen, it may be anything.
                 yield Trial(part, precision, False, problem=f'{type(fault).__name__}: {fault}')
 
     def paces(self, device: str, precision: str, size: Size, repeats: int) -> list[Pace]:
         """Time whole steps on two images of `size`, beside both peers."""
-        names = {'ours': 'ours', 'ours, fast config': 'replayed', 'stock': 'stock'}
-        if not _replays(device):
-            del names['ours, fast config']
+        names = {'ours': 'ours', 'stock': 'stock'}
         works = {label: self._step(name, device, precision, size) for label, name in names.items()}
         peer = steps.torchvision_detector(size, _CLASSES, self._cfg.model.backbone.depth)
         batch = synthetic_batch(2, size, 7, _CLASSES)
         works['torchvision'] = steps.torchvision_step(peer, batch, device, precision)
         return paces(works, 2, precision, repeats, device.startswith('cuda'))
-
-    def _require_replay(self, name: str) -> None:
-        replay = getattr(self._models[name], 'replay', None)
-        if replay and (replay.failure or not replay.steps):
-            raise RuntimeError(replay.failure or 'No step was recorded.')
 
     def _check_loss(self, device: str, precision: str) -> tuple[float, float]:
         inputs = _cast(head_inputs(CHECKED_SIZE, 2, 7, _CLASSES, 'cpu'), precision)
@@ -132,11 +121,6 @@ class Contenders:
 
         # Rounding to 16 bits moves the readable version too, and shows how much is to be expected.
         rounding = 0 if precision == 'float32' else min(error('readable'), 0.1)
-        if ours == 'replayed':  # With no padding, which would change the numbers.
-            self._on(ours, device).replay = Replay()
-            for _ in range(2):  # A plain step, and then the one that is recorded.
-                self._gradient(ours, device, precision)
-            self._require_replay(ours)
         return error(ours), _STEP_LIMIT + 3 * rounding
 
     @cached_property
@@ -164,18 +148,10 @@ class Contenders:
 
     def _step(self, name: str, device: str, precision: str, size: Size) -> Callable[[], Any]:
         model, batch = self._on(name, device), synthetic_batch(2, size, 7, _CLASSES)
-        if name == 'replayed':
-            model.replay = Replay(**load_config(FAST).model.replay)
         return steps.mmdet_step(model, self._cfg.optim_wrapper, batch, precision, name != 'stock')
 
     def _on(self, name: str, device: str) -> Any:
-        if name not in self._models:  # It is copied only where a step can be replayed.
-            self._models[name] = copy.deepcopy(self._models['ours'])
         return self._models[name].to(torch.device(device))
-
-
-def _replays(device: str) -> bool:
-    return takes_gpu_path(torch.device(device))
 
 
 def _total_loss(model: Any, batch: dict[str, Any], device: str, precision: str) -> Tensor:

@@ -1,8 +1,8 @@
-"""`FoldedResNet`: MMDetection's ResNet, with frozen batch norm folded into the convs."""
+"""`FoldedResNet`: MMDetection's ResNet, with frozen batch norm folded into the convolutions."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResNet
 from mmdet.models.layers import ResLayer
@@ -16,46 +16,22 @@ from retina_plugin.models.fast.fallback import (
     steps_aside,
     watchers,
 )
-from retina_plugin.ops.fast.folding import fold
+from retina_plugin.ops.fast.folding import FoldedConv, fold
 from retina_plugin.ops.fast.paths import takes_gpu_path
 
-Pair = tuple[Any, Any]  # A conv, and the norm that follows it.
-Run = Callable[[Pair, Tensor], Tensor]
+_FAST_PATH = 'Folding batch norm'
+_STEM_STRIDE = 2
 
-_PATH = 'Folding batch norm'
-for _plain in (ResLayer, BasicBlock, Bottleneck, nn.Conv2d, nn.BatchNorm2d, nn.ReLU):
-    remembered(_plain)
-
-
-def _pairs(block: Any) -> list[Pair]:
-    """A block's layers in order, and then its shortcut's."""
-    pairs = [(block.conv1, block.norm1), (block.conv2, block.norm2)]
-    if type(block) is Bottleneck:
-        pairs.append((block.conv3, block.norm3))
-    return pairs if block.downsample is None else [*pairs, tuple(block.downsample)]
+# Folding stands in for these classes' own methods, so it must be able to tell if one is changed.
+for _stock_class in (ResLayer, BasicBlock, Bottleneck, nn.Conv2d, nn.BatchNorm2d, nn.ReLU):
+    remembered(_stock_class)
 
 
-def _is_plain(block: Any) -> bool:
-    return (
-        type(block) in (BasicBlock, Bottleneck)
-        and type(block.relu) is nn.ReLU
-        and not (block.with_cp or getattr(block, 'with_plugins', False))
-        and (block.downsample is None or len(block.downsample) == 2)
-    )
+class ConvNorm(NamedTuple):
+    """A convolution, and the norm that follows it."""
 
-
-def _is_foldable(conv: Any, norm: Any) -> bool:
-    plain = type(conv) is nn.Conv2d and conv.bias is None and type(norm) is nn.BatchNorm2d
-    return plain and not norm.training and norm.affine and norm.running_var is not None
-
-
-def _block(block: Any, x: Tensor, run: Run) -> Tensor:
-    pairs = _pairs(block)
-    shortcut = None if block.downsample is None else pairs.pop()
-    out = x
-    for pair in pairs[:-1]:
-        out = run(pair, out).relu_()
-    return run(pairs[-1], out).add_(x if shortcut is None else run(shortcut, x)).relu_()
+    conv: Any
+    norm: Any
 
 
 @MODELS.register_module()
@@ -77,54 +53,114 @@ class FoldedResNet(ResNet):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         """The feature maps of the stages in `out_indices`."""
-        folds = self.fold_bn and not self.deep_stem and not is_traced()
-        if not folds or steps_aside(self, _PATH, overrides_behind(self, FoldedResNet, 'forward')):
+        if not self.fold_bn or self.deep_stem or is_traced():
             return super().forward(x)
-        stem = self.conv1, self.norm1
-        x = self.maxpool(self.relu(self._folded([stem], x, 2)(stem, x)))
+        if steps_aside(self, _FAST_PATH, overrides_behind(self, FoldedResNet, 'forward')):
+            return super().forward(x)
+
+        stem = ConvNorm(self.conv1, self.norm1)
+        folded = self._fold([stem], x, _STEM_STRIDE)
+        x = self.maxpool(self.relu(_run_layer(stem, x, folded)))
         outputs = []
         for index, name in enumerate(self.res_layers):
-            x = self._stage(getattr(self, name), x, self.strides[index])
+            x = self._run_stage(getattr(self, name), x, self.strides[index])
             if index in self.out_indices:
                 outputs.append(x)
         return tuple(outputs)
 
-    def _stage(self, stage: Any, x: Tensor, stride: int) -> Tensor:
-        if type(stage) is not ResLayer or not all(map(_is_plain, stage)):
+    def _run_stage(self, stage: Any, x: Tensor, stride: int) -> Tensor:
+        if type(stage) is not ResLayer or not all(map(_is_stock_block, stage)):
             return stage(x)
-        pairs = [pair for block in stage for pair in _pairs(block)]
-        if not any(_is_foldable(*pair) for pair in pairs):
+        layers = [layer for block in stage for layer in _all_layers(block)]
+        if not any(map(_is_foldable, layers)):
             return stage(x)
-        if steps_aside(self, _PATH, _stage_watchers(stage)):
+        if steps_aside(self, _FAST_PATH, _stage_obstacles(stage)):
             return stage(x)
-        run = self._folded(pairs, x, stride)
+        folded = self._fold(layers, x, stride)
         for block in stage:
-            x = _block(block, x, run)
+            x = _run_block(block, x, folded)
         return x
 
-    def _folded(self, pairs: list[Pair], x: Tensor, stride: int) -> Run:
-        """What runs any of these pairs, on maps of the size of `x` at that stride."""
-        # Folding rescales the weights in place of the output, so it pays when they are smaller.
-        # On a GPU, each layer that is left out would cost operations of its own.
-        cells = math.inf if takes_gpu_path(x.device) else x.numel() // (x.shape[1] * stride**2)
-        chosen = [
-            (conv, norm)
-            for conv, norm in pairs
-            if _is_foldable(conv, norm)
-            and conv.weight.shape[1:].numel() < cells
-            and not steps_aside(self, _PATH, watchers(conv, norm))
-        ]
-        chosen = [(conv, norm) for conv, norm in chosen if norm.eps == chosen[0][1].eps]
-        folded = dict(zip(chosen, fold(*zip(*chosen)))) if chosen else {}
+    def _fold(self, layers: list[ConvNorm], x: Tensor, stride: int) -> dict[ConvNorm, FoldedConv]:
+        """Fold those of `layers` that gain by it. Their maps are of the size of `x` / `stride`."""
+        # Folding rescales a channel's weights in place of its outputs, so it pays when the weights
+        # are fewer. On a GPU it always pays, as a layer left out launches operations of its own.
+        outputs_per_channel = x.numel() // (x.shape[1] * stride**2)
+        weights_limit = math.inf if takes_gpu_path(x.device) else outputs_per_channel
 
-        def run(pair: Pair, x: Tensor) -> Tensor:
-            conv, norm = pair
-            return conv._conv_forward(x, *folded[pair]) if pair in folded else norm(conv(x))
+        chosen: list[ConvNorm] = []
+        for layer in layers:
+            if not _is_foldable(layer):
+                continue
+            weights_per_channel = layer.conv.weight.shape[1:].numel()
+            if weights_per_channel >= weights_limit:
+                continue
+            if steps_aside(self, _FAST_PATH, watchers(layer.conv, layer.norm)):
+                continue
+            if chosen and layer.norm.eps != chosen[0].norm.eps:  # One fold has one eps.
+                continue
+            chosen.append(layer)
+        if not chosen:
+            return {}
+        convs = [layer.conv for layer in chosen]
+        norms = [layer.norm for layer in chosen]
+        return dict(zip(chosen, fold(convs, norms)))
 
-        return run
+
+def _run_layer(layer: ConvNorm, x: Tensor, folded: Mapping[ConvNorm, FoldedConv]) -> Tensor:
+    if layer in folded:
+        return layer.conv._conv_forward(x, folded[layer].weight, folded[layer].bias)
+    return layer.norm(layer.conv(x))
 
 
-def _stage_watchers(stage: Any) -> Iterator[str]:
+def _run_block(block: Any, x: Tensor, folded: Mapping[ConvNorm, FoldedConv]) -> Tensor:
+    """What a stock residual block computes."""
+    *inner_layers, last_layer = _residual_layers(block)
+    residual = x
+    for layer in inner_layers:
+        residual = _run_layer(layer, residual, folded).relu_()
+    residual = _run_layer(last_layer, residual, folded)
+    shortcut = x
+    if block.downsample is not None:
+        shortcut = _run_layer(ConvNorm(*block.downsample), x, folded)
+    return residual.add_(shortcut).relu_()
+
+
+def _residual_layers(block: Any) -> list[ConvNorm]:
+    layers = [ConvNorm(block.conv1, block.norm1), ConvNorm(block.conv2, block.norm2)]
+    if type(block) is Bottleneck:
+        layers.append(ConvNorm(block.conv3, block.norm3))
+    return layers
+
+
+def _all_layers(block: Any) -> list[ConvNorm]:
+    layers = _residual_layers(block)
+    if block.downsample is not None:
+        layers.append(ConvNorm(*block.downsample))
+    return layers
+
+
+def _is_stock_block(block: Any) -> bool:
+    """Whether `_run_block` computes all that the block does."""
+    if type(block) not in (BasicBlock, Bottleneck) or type(block.relu) is not nn.ReLU:
+        return False
+    if block.with_cp or getattr(block, 'with_plugins', False):
+        return False
+    return block.downsample is None or len(block.downsample) == 2  # With avg_down it has a third.
+
+
+def _is_foldable(layer: ConvNorm) -> bool:
+    """Whether it is a plain convolution with no bias, and a batch norm with frozen statistics."""
+    conv, norm = layer
+    if type(conv) is not nn.Conv2d or conv.bias is not None:
+        return False
+    if type(norm) is not nn.BatchNorm2d:
+        return False
+    return norm.affine and not norm.training and norm.running_var is not None
+
+
+def _stage_obstacles(stage: Any) -> Iterator[str]:
+    """The hooks and overrides of the modules that a folded stage never calls."""
     yield from watchers(stage)
     for block in stage:
         yield from watchers(block, block.relu)

@@ -1,4 +1,4 @@
-"""RetinaNet with its memory laid out for the device, and its step replayed or compiled."""
+"""RetinaNet with its memory laid out for the device, and with its network compiled."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, reduce
@@ -10,39 +10,23 @@ from mmdet.models.detectors import RetinaNet
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.registry import MODELS
 from mmdet.structures import SampleList
-from mmengine.logging import print_log
+from mmengine.logging import MessageHub, print_log
 from torch import Tensor, nn
 
 from retina_plugin.compat import narrow_convs
 from retina_plugin.models.fast.fallback import (
     foreign_methods,
     hooks,
-    is_traced,
     overrides,
     overrides_behind,
     remembered,
     steps_aside,
 )
-from retina_plugin.models.fast.replay import Replay
+from retina_plugin.models.fast.layout import channels_last_faults, channels_last_trains_faster
 from retina_plugin.ops.fast.focal_sum import has_kernel
-from retina_plugin.ops.fast.paths import takes_gpu_path
 
-
-def _convolutions(detector: Any, images: Tensor) -> Any:
-    return detector.bbox_head(detector.extract_feat(images))
-
-
-@cache
-def _compiled(backend: Any) -> Callable[[Any, Tensor], Any]:
-    print_log('Compiling the network. The first step can take several minutes.', 'current', WARNING)
-    # Without this, Inductor specialises each conv's backward pass on height x width.
-    options: Any = {'force_layout_optimization': True} if backend == 'inductor' else None
-    return torch.compile(_convolutions, backend=backend, options=options)
-
-
-def _trains_faster_channels_last(device: torch.device) -> bool:
-    """With AVX2 alone, oneDNN's backward pass is slower in that layout. Its forward pass is not."""
-    return takes_gpu_path(device) or torch.backends.cpu.get_cpu_capability() != 'AVX2'
+# Compiling takes minutes, and saves some tens of milliseconds a step.
+STEPS_THAT_REPAY_COMPILING = 20_000
 
 
 @MODELS.register_module()
@@ -52,8 +36,9 @@ class ChannelsLastRetinaNet(RetinaNet):
 
     Args:
         channels_last: Keep weights and feature maps in the layout that fast convolutions use.
-            None does so wherever that is faster.
-        replay: On a GPU, capture training steps as CUDA graphs. The keys are those of `Replay`.
+            None does so wherever that is faster. It is never done where torch is known to give
+            wrong gradients.
+        replay: Has no effect. Configs and model files of release 0.3 can hold this key.
     """
 
     def __init__(
@@ -64,65 +49,78 @@ class ChannelsLastRetinaNet(RetinaNet):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        if replay is not None:
+            print_log('Steps are no longer replayed, so model.replay has no effect.', 'current')
         self.channels_last = channels_last
-        self.replay = None if replay is None else Replay(**replay)
-        self._trains_channels_last = False
+        self.trains_channels_last = False
+        self._predicts_channels_last = False
         if channels_last is not False:
             narrow_convs.make_safe(self)
-        self._lay_out()
+        self._choose_layout()
 
     def _apply(self, *args: Any, **kwargs: Any) -> 'ChannelsLastRetinaNet':
+        """Every move to a device comes through here, before DDP and the optimiser copy strides."""
         super()._apply(*args, **kwargs)
-        self._lay_out()  # On arriving at a device, before DDP and the optimiser copy the strides.
+        self._choose_layout()
         return self
 
-    def _lay_out(self) -> None:
-        wanted = self.channels_last
-        if wanted is None:
-            wanted = _trains_faster_channels_last(next(self.parameters()).device)
-        if wanted != self._trains_channels_last:
-            self._trains_channels_last = wanted
-            layout = torch.channels_last if wanted else torch.contiguous_format
-            nn.Module.to(self, memory_format=layout)  # type: ignore[call-overload]
+    def _choose_layout(self) -> None:
+        device = next(self.parameters()).device
+        allowed = self.channels_last is not False
+        if allowed and steps_aside(self, 'Channels-last', channels_last_faults(self, device)):
+            allowed = False
+        self._predicts_channels_last = allowed
+
+        wanted = allowed and (self.channels_last is True or channels_last_trains_faster(device))
+        if wanted != self.trains_channels_last:
+            self.trains_channels_last = wanted  # First, because `to` calls this method again.
+            nn.Module.to(self, memory_format=_memory_format(wanted))  # type: ignore[call-overload]
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         """The pyramid's feature maps."""
-        only_forward = self.channels_last is None and not torch.is_grad_enabled()
-        if (self._trains_channels_last or only_forward) and not torch.compiler.is_exporting():
-            batch_inputs = batch_inputs.contiguous(memory_format=torch.channels_last)
+        if torch.is_grad_enabled():
+            channels_last = self.trains_channels_last
+        else:
+            channels_last = self._predicts_channels_last
+        if not torch.compiler.is_exporting():
+            batch_inputs = batch_inputs.contiguous(memory_format=_memory_format(channels_last))
         return super().extract_feat(batch_inputs)
-
-    def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Any]:
-        """The head's losses."""
-        trains = self.training and torch.is_grad_enabled() and not batch_inputs.requires_grad
-        losses = None
-        if self.replay and trains and takes_gpu_path(batch_inputs.device) and not is_traced():
-            losses = self.replay.loss(self, batch_inputs, batch_data_samples)
-        return losses or super().loss(batch_inputs, batch_data_samples)
 
     def parse_losses(self, losses: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
         """Stock's total and values to log, in fewer operations where all are scalars."""
-        listed = {name: each if isinstance(each, list) else [each] for name, each in losses.items()}
-        scalars = (
-            each and all(getattr(v, 'ndim', 1) == 0 for v in each) for each in listed.values()
-        )
-        usual = all(scalars) and any('loss' in name for name in listed)
-        if not usual or any(overrides_behind(self, ChannelsLastRetinaNet, 'parse_losses')):
+        is_overridden = any(overrides_behind(self, ChannelsLastRetinaNet, 'parse_losses'))
+        loss_names = [name for name in losses if 'loss' in name]
+        if is_overridden or not loss_names or not all(map(_holds_only_scalars, losses.values())):
             return super().parse_losses(losses)
-        logged = {n: torch.stack(v).sum() if len(v) > 1 else v[0] for n, v in listed.items()}
-        total = reduce(torch.add, (value for name, value in logged.items() if 'loss' in name))
+        logged = {name: _sum_of_scalars(value) for name, value in losses.items()}
+        total = reduce(torch.add, [logged[name] for name in loss_names])
         return total, {'loss': total, **logged}
+
+
+def _memory_format(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def _holds_only_scalars(value: Any) -> bool:
+    """Whether it is a tensor with no dimensions, or a list of at least one such tensor."""
+    items = value if isinstance(value, list) else [value]
+    return len(items) > 0 and all(isinstance(item, Tensor) and item.dim() == 0 for item in items)
+
+
+def _sum_of_scalars(value: Tensor | list[Tensor]) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return value[0] if len(value) == 1 else torch.stack(value).sum()
 
 
 @MODELS.register_module()
 class FastRetinaNet(ChannelsLastRetinaNet):
-    """Also compiles the convolutions, with the batch and image sizes left symbolic.
+    """Also compiles the network for training, once for all batch sizes and image sizes.
 
     MMEngine's `compile=True` takes in matching too, and compiles again for each number of boxes.
 
     Args:
-        compile_convs: Compile the training pass. None does so where Triton can run, unless
-            `replay` is set. A compiled pass is not replayed.
+        compile_convs: Whether to compile. None decides at the second step, by `compiling_pays`.
         backend: `torch.compile`'s backend.
     """
 
@@ -134,31 +132,67 @@ class FastRetinaNet(ChannelsLastRetinaNet):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.compile_convs, self.backend = compile_convs, backend
-        self._has_had_several = False
+        self.compile_convs = compile_convs
+        self.backend = backend
+        self._training_steps = 0
+        self._compiled_for_several_images = False
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Any]:
         """The head's losses."""
-        wanted = self.compile_convs
-        if wanted is None:
-            wanted = not self.replay and batch_inputs.is_cuda and has_kernel(batch_inputs.device)
-        # torch would compile again for the one image that is left at the end of an epoch.
-        left_over = len(batch_inputs) == 1 and self._has_had_several
-        wanted = wanted and self.training and not left_over
-        if not wanted or steps_aside(self, 'Compiling', self._watchers()):
+        if self.training:
+            self._training_steps += 1
+        if self.compile_convs is None and self._training_steps == 2:
+            self.compile_convs = compiling_pays(batch_inputs.device)
+        if not self._runs_compiled(batch_inputs):
             return super().loss(batch_inputs, batch_data_samples)
-        self._has_had_several = len(batch_inputs) > 1
-        torch._dynamo.maybe_mark_dynamic(batch_inputs, [0, 2, 3])
+
+        self._compiled_for_several_images = len(batch_inputs) > 1
+        torch._dynamo.maybe_mark_dynamic(batch_inputs, [0, 2, 3])  # Batch, height and width.
         # Splitting the graph at DDP's buckets would carry symbolic sizes across the pieces.
         with torch._dynamo.config.patch(optimize_ddp=False):
-            outputs = _compiled(self.backend)(self, batch_inputs)
+            outputs = _compiled_network(self.backend)(self, batch_inputs)
         instances, ignored, metas = unpack_gt_instances(batch_data_samples)
         return self.bbox_head.loss_by_feat(*outputs, instances, metas, ignored)
 
-    def _watchers(self) -> Iterator[str]:
+    def _runs_compiled(self, images: Tensor) -> bool:
+        if not (self.compile_convs and self.training):
+            return False
+        if len(images) == 1 and self._compiled_for_several_images:
+            return False  # torch would compile again for the one image left at an epoch's end.
+        return not steps_aside(self, 'Compiling', self._compile_obstacles())
+
+    def _compile_obstacles(self) -> Iterator[str]:
+        """The overrides and hooks that the compiled network would not run."""
         yield from overrides_behind(self, FastRetinaNet, 'loss')
         yield from overrides(self.bbox_head, 'loss')
         yield from foreign_methods(self.bbox_head, 'loss_by_feat')
         for part in self.children():
             for module in part.modules():
                 yield from hooks(module)
+
+
+def compiling_pays(device: torch.device) -> bool:
+    """Whether the run is long, on a card that has Triton and memory to spare.
+
+    Call it after a plain step. A compiled one folds no batch norm, so it can take more memory.
+    """
+    if device.type != 'cuda':
+        return False
+    run = MessageHub.get_current_instance()
+    steps_left = run.get_info('max_iters', 0) - run.get_info('iter', 0)
+    if steps_left < STEPS_THAT_REPAY_COMPILING:
+        return False
+    card_bytes = torch.cuda.get_device_properties(device).total_memory
+    return torch.cuda.max_memory_allocated(device) <= card_bytes / 2 and has_kernel(device)
+
+
+def _run_network(detector: Any, images: Tensor) -> Any:
+    return detector.bbox_head(detector.extract_feat(images))
+
+
+@cache
+def _compiled_network(backend: Any) -> Callable[[Any, Tensor], Any]:
+    print_log('Compiling the network. This step can take several minutes.', 'current', WARNING)
+    # Without this, Inductor specialises each convolution's backward pass on height x width.
+    options: Any = {'force_layout_optimization': True} if backend == 'inductor' else None
+    return torch.compile(_run_network, backend=backend, options=options)

@@ -1,104 +1,180 @@
 """Folding frozen batch norm into the convolutions before it, for many layers at once.
 
-norm(conv(x)) is a convolution whose weights are scaled by gamma / sqrt(variance + eps), and whose
-bias is beta - mean * that scale. The layers' weights are laid end to end as rows of one width, each
-within one output channel, so the number of operations does not grow with the number of layers.
+norm(conv(x)) is itself a convolution. For each output channel,
+
+    scale = gamma / sqrt(variance + eps)
+    folded weight = weight * scale
+    folded bias = beta - mean * scale
+
+All the layers' weights are laid end to end in one matrix. Its rows are short enough that each lies
+within one output channel, and so has one scale. The number of operations then does not grow with
+the number of layers.
 """
 
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from retina_plugin.ops.fast.constants import constant
 
+_NORM_TENSORS = ('weight', 'bias', 'running_mean', 'running_var')  # Gamma, beta, mean, variance.
 
-def fold(convs: Sequence[nn.Conv2d], norms: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:
-    """The weight and bias of each pair, in autocast's type where that is on.
+
+class FoldedConv(NamedTuple):
+    """The convolution that stands for a convolution and its norm."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+def fold(convs: Sequence[nn.Conv2d], norms: Sequence[Any]) -> list[FoldedConv]:
+    """Fold each norm into its convolution. The results are in autocast's type where that is on.
 
     Args:
         convs: With no bias.
         norms: `BatchNorm2d`s that are affine, keep running statistics and share their `eps`.
     """
     weights = [conv.weight for conv in convs]
-    names = 'weight', 'bias', 'running_mean', 'running_var'
-    vectors = [getattr(norm, name) for name in names for norm in norms]
-    device, dtype = weights[0].device.type, weights[0].dtype
-    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    if casts and dtype == torch.float32:
-        dtype = torch.get_autocast_dtype(device)
-    folded = _Fold.apply(norms[0].eps, dtype, *weights, *vectors)
-    return list(zip(folded[: len(convs)], folded[len(convs) :]))
+    norm_tensors = [getattr(norm, name) for name in _NORM_TENSORS for norm in norms]
+    count = len(convs)
+    outputs = _Fold.apply(count, norms[0].eps, _compute_dtype(weights[0]), *weights, *norm_tensors)
+    return [FoldedConv(weight, bias) for weight, bias in zip(outputs[:count], outputs[count:])]
 
 
-@cache  # Never dropped, since a captured step may read it.
-def _channels(shapes: tuple[torch.Size, ...], device: torch.device) -> tuple[Tensor, int]:
-    """The output channel of each row, counted through all the layers, and the rows' width."""
-    width = math.gcd(*(shape[1:].numel() for shape in shapes))
-    with torch.inference_mode(False):
-        counts = [shape[0] for shape in shapes]
-        layers = torch.arange(sum(counts), device=device).split(counts)
-        rows = (shape[1:].numel() // width for shape in shapes)
-        return torch.cat([*map(torch.repeat_interleave, layers, rows)]), width
+def _compute_dtype(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    is_autocast_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if is_autocast_on and weight.dtype == torch.float32:
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
+
+
+class _Norms(NamedTuple):
+    """The norms' values, end to end: each has one entry for every output channel of every layer."""
+
+    scale: Tensor
+    beta: Tensor
+    mean: Tensor
+    inverse_std: Tensor
+
+
+def _join_norms(norm_tensors: Sequence[Tensor], eps: float) -> _Norms:
+    gamma, beta, mean, variance = torch.cat(list(norm_tensors)).view(4, -1)
+    inverse_std = (variance + eps).rsqrt()
+    return _Norms(gamma * inverse_std, beta, mean, inverse_std)
+
+
+class _Fold(torch.autograd.Function):
+    """Autograd itself would keep a second copy of the weights until the backward pass.
+
+    It takes `count` weights and then the norms' tensors. It gives `count` folded weights and then
+    as many biases.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, count: int, eps: float, dtype: torch.dtype, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        weights = tensors[:count]
+        norms = _join_norms(tensors[count:], eps)
+        ctx.save_for_backward(*tensors)
+        ctx.count = count
+        ctx.eps = eps
+        ctx.norms = norms
+
+        row_scales = norms.scale.index_select(0, _channel_of_each_row(weights))[:, None]
+        folded_rows = _to_rows(weights, like=weights).mul_(row_scales)
+        folded_weights = _from_rows(folded_rows.to(dtype), like=weights)
+        biases = torch.addcmul(norms.beta, norms.mean, norms.scale, value=-1).to(dtype)
+        return *folded_weights, *_split_by_layer(biases, weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        count = ctx.count
+        tensors = ctx.saved_tensors
+        weights = tensors[:count]
+        norms = ctx.norms
+        if torch.is_grad_enabled():  # A second derivative needs their history.
+            norms = _join_norms(tensors[count:], ctx.eps)
+        channels = _channel_of_each_row(weights)
+        grad_folded_rows = _to_rows(grads[:count], like=weights)
+        grad_beta = torch.cat(grads[count:]).to(norms.scale.dtype)
+
+        # The scale acts through the folded bias, and through each row of the folded weights.
+        zero = constant((0.0,), norms.mean)
+        through_bias = torch.addcmul(zero, grad_beta, norms.mean, value=-1)
+        through_rows = (grad_folded_rows * _to_rows(weights, like=weights)).sum(dim=1)
+        grad_scale = through_bias.index_add(0, channels, through_rows.to(through_bias.dtype))
+        grad_gamma = grad_scale * norms.inverse_std
+        grad_rows = grad_folded_rows * norms.scale.index_select(0, channels)[:, None]
+
+        for_settings = [None, None, None]  # count, eps and dtype.
+        for_means_and_variances = [None] * (2 * count)
+        return (
+            *for_settings,
+            *_from_rows(grad_rows, like=weights),
+            *_split_by_layer(grad_gamma, weights),
+            *_split_by_layer(grad_beta, weights),
+            *for_means_and_variances,
+        )
+
+
+def _split_by_layer(per_channel: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    return per_channel.split([len(weight) for weight in weights])
+
+
+def _row_width(shapes: Sequence[torch.Size]) -> int:
+    """The largest number that divides every layer's count of weights for one output channel."""
+    return math.gcd(*(shape[1:].numel() for shape in shapes))
+
+
+def _channel_of_each_row(weights: Sequence[Tensor]) -> Tensor:
+    """(rows,) each row's output channel, with the channels counted through all the layers."""
+    shapes = tuple(weight.shape for weight in weights)
+    return _channels_for_shapes(shapes, weights[0].device)
+
+
+@cache
+def _channels_for_shapes(shapes: tuple[torch.Size, ...], device: torch.device) -> Tensor:
+    width = _row_width(shapes)
+    by_layer = []
+    first_channel = 0
+    with torch.inference_mode(False):  # Or a later training step could not use the result.
+        for shape in shapes:
+            channels = torch.arange(first_channel, first_channel + shape[0], device=device)
+            rows_per_channel = shape[1:].numel() // width
+            by_layer.append(channels.repeat_interleave(rows_per_channel))
+            first_channel += shape[0]
+        return torch.cat(by_layer)
 
 
 def _is_channels_last(weight: Tensor) -> bool:
     return weight.stride(3) != 1
 
 
-def _as_rows(tensors: Sequence[Tensor], like: Sequence[Tensor], width: int) -> Tensor:
-    pairs = zip(tensors, map(_is_channels_last, like))
-    return torch.cat([(t.movedim(1, 3) if last else t).reshape(-1, width) for t, last in pairs])
+def _to_rows(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> Tensor:
+    """(rows, width) the tensors end to end, each in the memory order of its weight in `like`."""
+    width = _row_width([weight.shape for weight in like])
+    rows = []
+    for tensor, weight in zip(tensors, like):
+        if _is_channels_last(weight):
+            tensor = tensor.movedim(1, 3)
+        rows.append(tensor.reshape(-1, width))
+    return torch.cat(rows)
 
 
-def _as_weights(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+def _from_rows(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """The reverse of `_to_rows`: views with the shapes and strides of the weights in `like`."""
     pieces = rows.view(-1).split([weight.numel() for weight in like])
-    return [
-        piece.view(len(weight), *weight.shape[2:], -1).movedim(3, 1)
-        if _is_channels_last(weight)
-        else piece.view(weight.shape)
-        for piece, weight in zip(pieces, like)
-    ]
-
-
-def _factors(vectors: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Every channel's scale, beta, mean and 1 / sqrt(variance + eps)."""
-    gamma, beta, mean, variance = torch.cat([*vectors]).view(4, -1)
-    precision = (variance + eps).rsqrt()
-    return gamma * precision, beta, mean, precision
-
-
-class _Fold(torch.autograd.Function):
-    """Autograd itself would keep a second copy of the weights until the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, eps: float, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
-        layers = len(tensors) // 5
-        weights = tensors[:layers]
-        channel, width = _channels(tuple(weight.shape for weight in weights), weights[0].device)
-        scale, beta, mean, _ = factors = _factors(tensors[layers:], eps)
-        ctx.save_for_backward(*tensors)
-        ctx.kept = eps, factors
-        rows = _as_rows(weights, weights, width).mul_(scale.index_select(0, channel)[:, None])
-        biases = torch.addcmul(beta, mean, scale, value=-1).to(dtype)
-        return *_as_weights(rows.to(dtype), weights), *biases.split([*map(len, weights)])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        layers, tensors, (eps, factors) = len(grads) // 2, ctx.saved_tensors, ctx.kept
-        weights, counts = tensors[:layers], [len(grad) for grad in grads[:layers]]
-        if torch.is_grad_enabled():  # For a second derivative.
-            factors = _factors(tensors[layers:], eps)
-        scale, _, mean, precision = factors
-        channel, width = _channels(tuple(weight.shape for weight in weights), scale.device)
-        of_rows = _as_rows(grads[:layers], weights, width)
-        of_beta = torch.cat(grads[layers:]).to(scale.dtype)
-        along = (of_rows * _as_rows(weights, weights, width)).sum(dim=1)
-        through_bias = torch.addcmul(constant((0.0,), mean), of_beta, mean, value=-1)
-        of_gamma = through_bias.index_add(0, channel, along.to(through_bias.dtype)) * precision
-        of_weights = _as_weights(of_rows * scale.index_select(0, channel)[:, None], weights)
-        of_vectors = *of_gamma.split(counts), *of_beta.split(counts), *[None] * (2 * layers)
-        return None, None, *of_weights, *of_vectors
+    tensors = []
+    for piece, weight in zip(pieces, like):
+        outputs, inputs, height, width = weight.shape
+        if _is_channels_last(weight):
+            tensors.append(piece.view(outputs, height, width, inputs).movedim(3, 1))
+        else:
+            tensors.append(piece.view(outputs, inputs, height, width))
+    return tensors
