@@ -1,3 +1,4 @@
+# The main config with ResNet-18.
 _base_ = './retinanet_r50_fpn_focal.py'
 
 model = dict(

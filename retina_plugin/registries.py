@@ -22,6 +22,7 @@ _IN_MMDETECTION = {
     'RUNNERS': ['engine.runner'],
     'HOOKS': [
         'engine.checkpoints.hook',
+        'engine.checkpoints.plateau',
         'engine.hooks.best_model',
         'engine.hooks.buffers',
         'engine.hooks.counted_prior',

@@ -18,6 +18,11 @@ optim_wrapper = dict(type='GuardedOptimWrapper')
 auto_scale_lr = dict(enable=True)
 fit_warmup = True  # Warm-up takes at most a tenth of the run.
 
+# What `retina train` chooses on a GPU, unless a flag or a config that inherits this one has.
+auto_amp = True  # Float16, on a card with tensor cores.
+auto_batch = dict(memory=0.85, steps=1000)  # The most that fits, and leaves that many steps.
+auto_workers = True
+
 default_hooks = dict(
     checkpoint=dict(type='SafeCheckpointHook', max_keep_ckpts=3),
     divergence=dict(type='DivergenceHook'),

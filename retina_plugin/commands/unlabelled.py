@@ -3,26 +3,56 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from retina_plugin.commands.records.predict import Predict
+from retina_plugin.commands.records.train import Train
 from retina_plugin.data.labels.classes import match_names
 from retina_plugin.data.labels.layout import Source
+from retina_plugin.data.labels.loading import load_data
 from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.data.labels.readers import holds_only_images
-from retina_plugin.engine.checkpoints.folder import locked
 from retina_plugin.errors import UserError
+from retina_plugin.locks import locked
+from retina_plugin.modelfile.file import load_model
 from retina_plugin.toolkit.predict.file_names import COCO_FILE
 from retina_plugin.toolkit.predict.inputs import find_inputs
+from retina_plugin.toolkit.teacher.hook import teachers_labels
 
 
-def unlabelled_among(data: Sequence[str]) -> list[str]:
-    """Those of the paths that are folders with images, and with nothing that might be labels."""
-    return [path for path in data if holds_only_images(Source(Path(path).expanduser()))]
+def with_labelled_data(options: Train) -> Train:
+    """These options, less the data that is for the teacher to label."""
+    if not options.teacher or not options.data:
+        return options
+    labelled = [path for path in options.data if not _has_only_images(path)]
+    if not labelled:
+        raise UserError(
+            f'{options.data[0]} has no labels, so there is nothing to score the model on. Give a '
+            'labelled data set as --data too.'
+        )
+    return replace(options, data=tuple(labelled))
 
 
-def refuse_edits(classes: Sequence[str], options: DataOptions) -> None:
+def with_teachers_labels(options: Train, work_dir: str) -> Train:
+    """These options, with a file of the teacher's labels in place of the folders that have none."""
+    labelled = with_labelled_data(options).data or ()
+    folders = [path for path in options.data or () if path not in labelled]
+    if not folders or not options.teacher:
+        return options
+    classes = load_data(labelled, **options.given(DataOptions)).classes
+    teachers_labels(load_model(options.teacher), options.teacher, classes)  # Before the slow part.
+    _refuse_edits(classes, options)
+    labels = _label(folders, options.teacher, work_dir, options.device)
+    return replace(options, data=(*labelled, labels))
+
+
+def _has_only_images(path: str) -> bool:
+    return holds_only_images(Source(Path(path).expanduser()))
+
+
+def _refuse_edits(classes: Sequence[str], options: DataOptions) -> None:
     """The teacher's labels have the final names already, and every data set's names are edited."""
     renamed = [entry.rpartition('=')[::2] for entry in options.rename or ()]
     for old, new in (*renamed, *((name, '') for name in options.leave_out or ())):
@@ -35,7 +65,7 @@ def refuse_edits(classes: Sequence[str], options: DataOptions) -> None:
             )
 
 
-def label(folders: Sequence[str], teacher: str, work_dir: str, device: str | None) -> str:
+def _label(folders: Sequence[str], teacher: str, work_dir: str, device: str | None) -> str:
     """A file with the teacher's labels. It is made once, for every rank and for a resumed run."""
     digest = hashlib.sha256(Path(teacher).read_bytes())
     for image in find_inputs(folders):

@@ -61,7 +61,7 @@ def _set_determinism(wanted: bool) -> None:
 
 
 def _subclasses(kind: Any) -> list[Any]:
-    return [kind, *(each for child in kind.__subclasses__() for each in _subclasses(child))]
+    return [kind, *(below for child in kind.__subclasses__() for below in _subclasses(child))]
 
 
 def _named_kinds() -> list[Any]:
@@ -71,7 +71,8 @@ def _named_kinds() -> list[Any]:
 def _restore_instances(before: dict[Any, dict[str, Any]]) -> None:
     for logger in set(MMLogger._instance_dict.values()) - set(before[MMLogger].values()):
         while logger.handlers:
-            logger.handlers.pop().close()
+            with suppress(OSError):  # A full disk, which has been reported.
+                logger.handlers.pop().close()
     for kind in _named_kinds():
         kind._instance_dict.clear()
         kind._instance_dict.update(before.get(kind, {}))

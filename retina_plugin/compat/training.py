@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -44,6 +46,27 @@ def set_steps_done(wrapper: Any, steps: int) -> None:
     wrapper._inner_count = steps
     # Schedulers warn if they step before the optimiser has, as they must under accumulation.
     wrapper._global_step = 0
+
+
+def take_up_plateau(scheduler: Any, state: dict[str, Any]) -> None:
+    """Give a plateau scheduler a saved one's counts, and leave it its own settings."""
+    names = ['last_step', '_global_step', 'cooldown_counter']
+    if (state['monitor'], state['rule']) == (scheduler.monitor, scheduler.rule):
+        names += ['best', 'num_bad_epochs']
+    for name in names:
+        setattr(scheduler, name, state[name])
+
+
+@contextmanager
+def without_other_ranks() -> Iterator[None]:
+    """Within the block the process seems to be in no distributed job, so it waits for nobody."""
+    members: Any = torch.distributed.GroupMember
+    group = members.WORLD
+    members.WORLD = None
+    try:
+        yield
+    finally:
+        members.WORLD = group
 
 
 def clip_gradients(wrapper: Any, params: list[Tensor]) -> Tensor:

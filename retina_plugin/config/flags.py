@@ -6,6 +6,7 @@ from typing import Any
 from mmengine import Config, ConfigDict
 
 from retina_plugin.config import schedule, zoo
+from retina_plugin.config.evaluators import keep_own_evaluators
 from retina_plugin.config.lookup import datasets_of, set_class_count, type_name, unshared
 from retina_plugin.data.labels.loading import load_data
 from retina_plugin.errors import UserError
@@ -50,11 +51,8 @@ def apply_data(
         while 'dataset' in loader['dataset'] and type_name(loader['dataset']) != 'TiledDataset':
             loader = loader['dataset']
         loader['dataset'] = dataset
-        evaluator = cfg.get(f'{stage}_evaluator')
-        if isinstance(evaluator, dict) and type_name(evaluator) == 'RetinaMetric':
-            evaluator.pop('ann_file', None)
-        elif stage != 'train':
-            cfg[f'{stage}_evaluator'] = dict(type='RetinaMetric')
+        if stage != 'train':
+            keep_own_evaluators(cfg, stage)
     set_class_count(cfg.model, len(data.classes))
     zoo.fit_to_boxes(cfg, len(data.classes))
     cfg.setdefault('fit_warmup', True)
@@ -124,6 +122,25 @@ def apply_amp(cfg: Config) -> None:
     """Turn on mixed precision, keeping the config's own choice of dtype and loss scale."""
     if 'Amp' not in type_name(cfg.optim_wrapper):
         cfg.optim_wrapper.type = 'GuardedAmpOptimWrapper'
+
+
+def apply_no_amp(cfg: Config) -> None:
+    """Train in float32, whatever the config and the device."""
+    cfg.auto_amp = False
+    if 'Amp' in type_name(cfg.optim_wrapper):
+        cfg.optim_wrapper.type = 'GuardedOptimWrapper'
+        for key in ('dtype', 'loss_scale', 'use_fsdp'):
+            cfg.optim_wrapper.pop(key, None)
+
+
+def apply_resume(cfg: Config, source: bool | str) -> None:
+    """Carry on from that checkpoint or, given True or 'auto', from the newest."""
+    if source not in (True, 'auto'):
+        cfg.update(resume=True, load_from=source)
+    elif cfg.runner_type == 'RetinaRunner':
+        cfg.resume = 'auto'  # With no checkpoint yet, it starts from `load_from`.
+    else:
+        cfg.update(resume=True, load_from=None)
 
 
 def apply_tensorboard(cfg: Config) -> None:

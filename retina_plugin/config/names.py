@@ -11,7 +11,8 @@ from torch import nn
 from retina_plugin.config.lookup import dicts_in, unshared
 
 _PACKAGES = ('mmcv', 'mmdet', 'mmengine', 'retina_plugin', 'torch')
-_KEYS = ('type', 'constructor', 'ema_type', 'resize_type', 'runner_type')
+# The keys whose values a registry looks up, and imports if it must.
+PART_KEYS = ('type', 'constructor', 'ema_type', 'resize_type', 'runner_type')
 
 
 def registries() -> Iterator[Registry]:
@@ -52,7 +53,7 @@ def with_registered_names(node: Mapping[str, Any]) -> Any:
 
 def _rename(node: Any, rename: Callable[[Any], Any]) -> None:
     for part in dicts_in(node):
-        part.update({key: rename(part[key]) for key in _KEYS if part.get(key)})
+        part.update({key: rename(part[key]) for key in PART_KEYS if part.get(key)})
 
 
 def _importable_name(kind: Any) -> Any:

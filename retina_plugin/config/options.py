@@ -4,12 +4,24 @@ import argparse
 import numbers
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from retina_plugin.choices import AUGMENTS
 from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.errors import UserError
-from retina_plugin.options import NAME, PATH, Kind, flag, one_of, option, several, whole
+from retina_plugin.options import (
+    NAME,
+    PATH,
+    SWITCH,
+    Kind,
+    flag,
+    one_of,
+    option,
+    several,
+    switch,
+    whole,
+)
 from retina_plugin.runtime.images.input import MIN_TILE, Input, parse_bands
 
 
@@ -18,7 +30,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.path.expanduser(value)
     if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_plain, value))
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -40,6 +52,22 @@ SETTINGS = Kind(
     dict(nargs='+', action=_Settings, metavar='KEY=VALUE'),
 )
 DATA = several(PATH, repeated=True)
+_RESUME = Kind(
+    "True, or a checkpoint's path",
+    lambda value: value if isinstance(value, bool) else PATH.clean(value),
+    dict(nargs='?', const=True, metavar='CHECKPOINT'),
+)
+_ON_OR_UNSET = replace(SWITCH, parsing=dict(action='store_true', default=None))
+
+
+def flag_words(name: str, value: Any) -> list[str]:
+    """The words that give an option this value on a command line."""
+    if value is True:
+        return [flag(name)]
+    if name == 'bands':
+        return [flag(name), ','.join(map(str, value))]
+    values = value if isinstance(value, tuple | list) else [value]
+    return [word for item in values for word in (flag(name), str(item))]
 
 
 @dataclass(frozen=True)
@@ -57,11 +85,8 @@ class Data(DataOptions):
 
     def data_flags(self) -> list[str]:
         """The words that name this data on a command line."""
-        words: list[str] = []
-        for name, value in {'data': self.data or (), **self.given(DataOptions)}.items():
-            for each in value if isinstance(value, tuple) else [value]:
-                words += [flag(name)] if each is True else [flag(name), each]
-        return words
+        given = {'data': self.data or (), **self.given(DataOptions)}
+        return [word for name, value in given.items() for word in flag_words(name, value)]
 
 
 @dataclass(frozen=True)
@@ -101,3 +126,56 @@ class Options(Data):
     def input(self) -> Input:
         """What these options ask of the model's input."""
         return Input(self.tile, self.bands, size=self.image_size)
+
+
+@dataclass(frozen=True)
+class TrainingOptions(Options):
+    """How to train."""
+
+    epochs: int | None = option('How long to train. The schedule is stretched to fit.', whole())
+    augment: str | None = option(
+        'photo never turns images upside down, and aerial does.', one_of(AUGMENTS)
+    )
+    load_from: str | None = option(
+        'Trained weights to start from: a file, a URL or a name such as torchvision-v2. With no '
+        'config, their own network is trained.',
+        PATH,
+    )
+    teacher: str | None = option(
+        'A more accurate model.pth with the same classes, to learn from as well. It also labels '
+        'any --data folder that has only images.',
+        PATH,
+        metavar='FILE',
+    )
+    resume: bool | str = option(
+        'Carry on from this checkpoint or, given none, from the newest in the work folder. The '
+        'run keeps the flags that it began with.',
+        _RESUME,
+        False,
+    )
+    seed: int | None = option('Makes a run repeatable. By default, a random one.', whole(0))
+    missing_labels: bool = switch(
+        "Many objects have no box, so don't train on likely ones as background."
+    )
+    empty: tuple[str, ...] | None = option(
+        'A folder of images with none of the classes in them, to learn from as background.',
+        several(PATH, repeated=True),
+        metavar='DIR',
+    )
+    amp: bool | None = option(
+        'Train in mixed precision. The shipped configs do so already on a GPU that gains by it.',
+        _ON_OR_UNSET,
+    )
+    no_amp: bool = switch('Train in float32, on any device.')
+    tensorboard: bool = switch('Log to TensorBoard as well.')
+    auto_scale_lr: bool = switch(
+        'Fit the learning rate to the total batch. The shipped configs do so already.'
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.amp and self.no_amp:
+            raise UserError('Give --amp or --no-amp, not both.')
+        if self.amp is False:  # In a call, `amp=False` can only mean that.
+            object.__setattr__(self, 'no_amp', True)
+            object.__setattr__(self, 'amp', None)

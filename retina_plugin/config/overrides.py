@@ -18,6 +18,7 @@ from retina_plugin.errors import UserError, nearest
 _RUN_KEYS = {*inspect.signature(Runner).parameters} | {
     *['activation_checkpointing', 'compile', 'efficient_conv_bn_eval', 'find_unused_parameters'],
     *['model_wrapper_cfg', 'runner_type', 'sync_bn', 'tta_model', 'tta_pipeline'],
+    *['auto_amp', 'auto_batch', 'auto_views', 'auto_workers'],
     *['auto_epochs', 'auto_tile', 'auto_window', 'device', 'fit_warmup'],
 }
 _LOADER = ' '.join([*inspect.signature(DataLoader.__init__).parameters, 'num_batch_per_epoch'])
@@ -27,6 +28,7 @@ _SECTIONS = {
     **{f'{stage}_dataloader': _LOADER for stage in ('train', 'val', 'test')},
     'default_hooks': f'{_HOOKS} best_model buffers curves divergence interrupt progress val_loss',
     'randomness': 'seed deterministic diff_rank_seed',
+    'auto_batch': 'memory steps',
     'auto_epochs': 'epochs images power least validations',
     'auto_scale_lr': 'enable base_batch_size',
     'env_cfg': 'cudnn_benchmark dist_cfg mp_cfg resource_limit',

@@ -1,17 +1,23 @@
-"""A short console. The log file still gets everything."""
+"""A short console, and a log file that gets everything."""
 
+import errno
 import logging
 import pprint
 import re
+import sys
+from functools import partial
+from typing import TextIO
 
 from mmengine import Config
 
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOG_FILE_ONLY = re.compile(
     r'\s*(-+\nSystem environment|Config:\n|Hooks will be executed|Distributed training is not used'
     r'|Exp name:|paramwise_options|\S+ is skipped since its requires_grad|Saving checkpoint at'
     r'|load model from:|Loads checkpoint by|"(FileClient|HardDiskBackend)"'
     r'|Schedule fitted to the run|(Epoch|Iter)\((train|val|test)\))'
 )
+_STEP_LINE = re.compile(r'(Epoch|Iter)\((train|val|test)\).* eta: ')
 
 
 class _Plain(logging.Formatter):
@@ -20,12 +26,47 @@ class _Plain(logging.Formatter):
         return text if record.levelno < logging.WARNING else f'{record.levelname.lower()}: {text}'
 
 
+def is_watched(stream: TextIO) -> bool:
+    """Whether a person sees it as it is written, in a terminal or a notebook."""
+    return stream.isatty() or 'ipykernel' in sys.modules
+
+
 def shorten_console(logger: logging.Logger) -> None:
-    """Keep set-up details, time stamps and each step's figures off the console."""
+    """Keep set-up details and time stamps off the console.
+
+    Someone who watches gets a progress bar. A pipe or a file gets MMEngine's line for each logged
+    step instead.
+    """
     for handler in logger.handlers:
-        if not isinstance(handler, logging.FileHandler):
-            handler.setFormatter(_Plain())
-            handler.addFilter(lambda record: not _LOG_FILE_ONLY.match(record.getMessage()))
+        if isinstance(handler, logging.FileHandler):
+            continue
+        stream = getattr(handler, 'stream', sys.stdout)
+        handler.setFormatter(_Plain())
+        handler.addFilter(_is_for_people if is_watched(stream) else _is_for_pipes)
+
+
+def guard_log_file(logger: logging.Logger) -> None:
+    """Write it in UTF-8, whatever the system's code page, and let a full disk end the run."""
+    for handler in logger.handlers:
+        if isinstance(handler, logging.FileHandler) and handler.stream:
+            handler.stream.reconfigure(encoding='utf-8', errors='backslashreplace')
+            # `logging` would print a traceback for each line, and carry on.
+            handler.handleError = partial(_raise_if_full, handler)  # type: ignore[method-assign]
+
+
+def _raise_if_full(handler: logging.Handler, record: logging.LogRecord) -> None:
+    error = sys.exc_info()[1]
+    if isinstance(error, OSError) and error.errno in NO_SPACE:
+        raise error
+    logging.Handler.handleError(handler, record)
+
+
+def _is_for_people(record: logging.LogRecord) -> bool:
+    return not _LOG_FILE_ONLY.match(record.getMessage())
+
+
+def _is_for_pipes(record: logging.LogRecord) -> bool:
+    return _is_for_people(record) or bool(_STEP_LINE.match(record.getMessage()))
 
 
 class QuickConfig(Config):

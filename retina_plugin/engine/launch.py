@@ -24,6 +24,12 @@ def detect_launcher(launcher: str) -> str:
     return 'pytorch' if launcher == 'none' and 'TORCHELASTIC_RUN_ID' in os.environ else launcher
 
 
+def is_first_rank(launcher: str) -> bool:
+    """Whether this process will be rank 0. It can be asked before the job is joined."""
+    names = _VARIABLES.get(detect_launcher(launcher))
+    return names is None or os.environ.get(names[0], '0') == '0'
+
+
 def require_launcher(launcher: str) -> None:
     """Raise a UserError if this process wasn't started by that launcher."""
     for name in _VARIABLES.get(launcher, ())[:2]:

@@ -1,12 +1,13 @@
 """Optimiser wrappers that never let a non-finite loss or gradient reach the weights."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from mmdet.registry import OPTIM_WRAPPERS
+from mmengine.device import get_device
 from mmengine.dist import all_reduce
 from mmengine.logging import print_log
 from mmengine.optim import OptimWrapper
@@ -19,6 +20,7 @@ from retina_plugin.compat.training import (
     fastest_precision,
     set_steps_done,
 )
+from retina_plugin.config.lookup import type_name
 from retina_plugin.engine.muon import ConvMuon
 from retina_plugin.errors import UserError
 
@@ -37,6 +39,26 @@ def on_any_rank(flag: Tensor) -> Tensor:
     flag = flag.float()
     all_reduce(flag, 'max')
     return flag
+
+
+def precision_of(wrapper: Mapping[str, Any], device_type: str | None = None) -> str:
+    """The name of the dtype that an optimiser wrapper's config trains in, as it is written."""
+    if 'Amp' not in type_name(wrapper):
+        return 'float32'
+    return _precision_named(wrapper.get('dtype'), device_type or get_device())
+
+
+def _precision_named(dtype: str | torch.dtype | None, device_type: str) -> str:
+    if dtype is None:
+        return 'bfloat16' if device_type == 'cpu' else 'float16'
+    name = str(dtype).removeprefix('torch.')
+    if name == 'auto':
+        return fastest_precision(device_type)
+    if name not in ('float16', 'bfloat16', 'float32'):
+        raise UserError(
+            f"optim_wrapper.dtype is {dtype!r}. Use 'float16', 'bfloat16', 'float32' or 'auto'."
+        )
+    return name
 
 
 @OPTIM_WRAPPERS.register_module()
@@ -132,14 +154,7 @@ class GuardedAmpOptimWrapper(GuardedOptimWrapper):
     ) -> None:
         super().__init__(optimizer, **kwargs)
         self.device_type = self.halted.device.type
-        name = str(dtype or ('bfloat16' if self.device_type == 'cpu' else 'float16'))
-        name = name.removeprefix('torch.')
-        if name == 'auto':
-            name = fastest_precision(self.device_type)
-        elif name not in ('float16', 'bfloat16', 'float32'):
-            raise UserError(
-                f"optim_wrapper.dtype is {dtype!r}. Use 'float16', 'bfloat16', 'float32' or 'auto'."
-            )
+        name = _precision_named(dtype, self.device_type)
         self.cast_dtype: torch.dtype = getattr(torch, name)
         if self.device_type == 'cpu' and name != 'float32' and not cpu_has_bfloat16():
             message = 'This CPU has no 16-bit arithmetic, so --amp will be many times slower.'

@@ -17,16 +17,19 @@ from torch import nn
 
 from retina_plugin.compat import late_scalars
 from retina_plugin.compat.device import describe_device, why_no_gpu
-from retina_plugin.compat.hub_weights import OTHER_WEIGHTS
 from retina_plugin.compat.process_state import forget_instances, stop_workers
-from retina_plugin.compat.safe_load import load_checkpoint, own_downloads
-from retina_plugin.config import schedule
 from retina_plugin.config.classes import require_support, share_classes
-from retina_plugin.engine import data_checks, launch, validation
+from retina_plugin.engine import data_checks, launch, rates, starting, validation
 from retina_plugin.engine.checkpoints import resume
-from retina_plugin.engine.checkpoints.folder import drop_other_configs
-from retina_plugin.engine.checkpoints.hook import SafeCheckpointHook
-from retina_plugin.engine.console import QuickConfig, shorten_console
+from retina_plugin.engine.checkpoints.folder import drop_other_configs, pointed_to
+from retina_plugin.engine.checkpoints.hook import (
+    SafeCheckpointHook,
+    checkpoint_folders,
+    checkpoint_hooks,
+)
+from retina_plugin.engine.console import QuickConfig, guard_log_file, shorten_console
+from retina_plugin.engine.extension import RunExtension
+from retina_plugin.engine.fitting.run import choose_for_run
 from retina_plugin.engine.hooks.best_model import score_start
 from retina_plugin.engine.hooks.interrupt import InterruptHook
 from retina_plugin.engine.hooks.progress import ProgressHook
@@ -34,14 +37,11 @@ from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.errors import UserError
 from retina_plugin.messages import counted
-from retina_plugin.modelfile import stored_config
-from retina_plugin.modelfile.file import require_known_version
 from retina_plugin.modelfile.foreign.importing import open_weights
+from retina_plugin.modelfile.migration import open_checkpoint
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
-from retina_plugin.models import TimmBackbone
 from retina_plugin.ops.fast.paths import takes_gpu_path
 from retina_plugin.outputs import Outputs
-from retina_plugin.toolkit.teacher.hook import TeacherHook
 
 
 # In MMEngine's own registry, because that is where stock tools/train.py looks.
@@ -55,12 +55,15 @@ class RetinaRunner(Runner):
 
     resumed_from: str | None = None
     plan: dict[str, Any] | None = None  # What the schedule depends on. Checkpoints record it.
+    flags: dict[str, Any] | None = None  # Those of `retina train`. Checkpoints record them too.
     _opened: dict[str, Any] | None = None  # The checkpoint to resume or start from, once read.
-    notes: Sequence[str] = ()  # On the images that were left out of the test data.
+    notes: Sequence[str] = ()  # On the images that were left out of training or scoring.
     # Set by Runner.
     _resume: bool | str
     _load_from: Any
     _has_loaded: bool
+    _train_dataloader: Any
+    _train_loop: Any
     _randomness_cfg: dict[str, Any]
     param_schedulers: Any
 
@@ -90,16 +93,25 @@ class RetinaRunner(Runner):
 
     @dist.master_only
     def dump_config(self) -> None:
-        """Save the config beside the log, and in the work folder unless a file is in the way."""
-        name = Path(self.cfg.filename or f'{self.timestamp}.py').name
-        self.cfg.dump(Path(self.log_dir, name))
+        """Save the config beside the log. The work folder gets it once the run can go ahead."""
+        self.cfg.dump(Path(self.log_dir, self._config_name()))
+
+    @dist.master_only
+    def _publish_config(self) -> None:
+        """Save it in the work folder too, unless a file of the user's is in the way."""
+        self.dump_config()
+        names = [self._config_name()]
         sources = self.cfg.text.splitlines()  # Among them, the paths of the config and its bases.
-        with suppress(UserError), Outputs(self.work_dir, 'config', [name], inputs=sources):
+        with suppress(UserError), Outputs(self.work_dir, 'config', names, inputs=sources):
             super().dump_config()
+
+    def _config_name(self) -> str:
+        return Path(self.cfg.filename or f'{self.timestamp}.py').name
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
         shorten_console(logger)
+        guard_log_file(logger)
         return logger
 
     def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
@@ -112,21 +124,55 @@ class RetinaRunner(Runner):
         )
 
     def train(self) -> nn.Module:
+        try:
+            for hook in checkpoint_hooks(self):
+                hook.claim(self)
+            self._settle_data()
+            classes = self._build_train_loop()
+            self.plan = rates.fit_schedule(self)
+            self._announce(classes)
+            if takes_gpu_path(next(self.model.parameters()).device):
+                late_scalars.install(self.message_hub)
+            model = super().train()
+            if self.rank == 0 and self.cfg.get('work_dir'):
+                drop_other_configs(self.cfg)
+            return model
+        finally:
+            self._release()
+
+    def _settle_data(self) -> None:
+        """Check the data, and change the loaders' configs so that no scored image is trained on."""
         stages = ('train', 'val')
         data_checks.require_data(self.cfg, stages)
         self._open_checkpoint()
         data_checks.preflight(self.cfg, stages)
         share_classes([self._train_dataloader, self._val_dataloader])
-        for note in validation.keep_apart(
+        self.notes = validation.keep_apart(
             self, self._opened, self._val_dataloader, self._train_dataloader
-        ):
+        )
+        for note in self.notes:
             self.logger.info(note)
-        require_support(self.train_dataloader.dataset, bare_model(self))
-        classes = data_checks.classes_of(self.train_dataloader.dataset)
+
+    def _build_train_loop(self) -> list[str]:
+        """Build it, with the batch and the precision that suit the card. Gives the classes."""
+        loop_config = self._train_loop
+        dataset = self.train_dataloader.dataset
+        require_support(dataset, bare_model(self))
+        classes = data_checks.classes_of(dataset)
         data_checks.require_class_count(self.cfg.get('model'), classes)
-        for hook in hooks_of(self, TeacherHook):
+        for hook in hooks_of(self, RunExtension):
             hook.check(self)
-        self._fit_schedule()
+        if self.cfg.get('left_to_card'):
+            choose_for_run(self, self._opened, self._source())
+            self.optim_wrapper = copy.deepcopy(self.cfg.optim_wrapper)
+            batch_size = self.cfg.train_dataloader.get('batch_size')
+            if batch_size != self._train_dataloader.get('batch_size'):
+                self._train_dataloader['batch_size'] = batch_size
+                self._train_loop = self.build_train_loop(loop_config)
+        self.cfg.pop('left_to_card', None)  # So the saved config repeats the run.
+        return classes
+
+    def _announce(self, classes: Sequence[str]) -> None:
         others = f', in each of {self.world_size} processes' if self.distributed else ''
         self.logger.info(
             f'Training on {counted(len(self.train_dataloader.dataset), "image")} of '
@@ -135,15 +181,10 @@ class RetinaRunner(Runner):
         )
         if get_device() == 'cpu' and not self.cfg.get('device') and (why := why_no_gpu()):
             self.logger.warning(why)
-        if takes_gpu_path(next(self.model.parameters()).device):
-            late_scalars.install(self.message_hub)
-        try:
-            model = super().train()
-            if self.rank == 0 and self.cfg.get('work_dir'):
-                drop_other_configs(self.cfg)
-            return model
-        finally:
-            self._release()
+
+    def _source(self) -> str:
+        """The name of the file that has been opened, for messages."""
+        return self.resumed_from or self._load_from
 
     def _release(self) -> None:
         """Give up the signal handlers, the folder's lock, the progress bar and the workers."""
@@ -152,14 +193,15 @@ class RetinaRunner(Runner):
                 hook.release()
         for loop in (self._train_loop, self._val_loop, self._test_loop):
             stop_workers(getattr(loop, 'dataloader', None))
-        self.visualizer.close()
+        with suppress(OSError):  # A full disk, which has been reported.
+            self.visualizer.close()
 
     def build_test_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict):  # Asking for the loader or the evaluator builds it too.
             data_checks.require_data(self.cfg, ('test',))
             data_checks.preflight(self.cfg, ('test',))
             share_classes([self._test_dataloader])
-            self._opened = load_checkpoint(self._load_from) if self._load_from else None
+            self._opened = open_checkpoint(self._load_from) if self._load_from else None
             self.notes = validation.keep_apart(self, self._opened, self._test_dataloader)
         return super().build_test_loop(loop)
 
@@ -180,12 +222,16 @@ class RetinaRunner(Runner):
             except UserError as error:
                 shared = [error]
         dist.broadcast_object_list(shared)  # Other nodes need not see rank 0's disk.
-        if isinstance(found := shared[0], UserError):
+        found = shared[0]
+        if isinstance(found, UserError):
             raise found
         if found is not None:
-            source, checkpoint = self.resumed_from, self._opened = found
-            resume.require_same_options(self.cfg, checkpoint, source)
-            if (seed := checkpoint['meta'].get('seed')) is not None:
+            source, checkpoint = found
+            self.resumed_from = source
+            self._opened = checkpoint
+            resume.require_same_options(self, checkpoint, source)
+            seed = checkpoint['meta'].get('seed')
+            if seed is not None:
                 self._randomness_cfg = {**self._randomness_cfg, 'seed': seed}
                 self.set_randomness(**self._randomness_cfg)
             return
@@ -198,83 +244,21 @@ class RetinaRunner(Runner):
     def _find_resumable(self) -> tuple[str, dict[str, Any]] | None:
         if self._load_from and self._resume != 'auto':
             return self._load_from, resume.open_resumable(self._load_from)
-        hooks = hooks_of(self, SafeCheckpointHook)
-        saved = hooks[0].folder(self).saved() if hooks else []
-        pointer = Path(self.work_dir, 'last_checkpoint')
-        if not saved and pointer.exists():  # Another hook, or another naming scheme, wrote them.
-            saved = [Path(pointer.read_text().strip())]
-        return resume.open_newest(saved)
-
-    def _fit_schedule(self) -> None:
-        per_epoch = len(self.train_dataloader)
-        if self.param_schedulers is not None:
-            fit_warmup = self.cfg.get('fit_warmup', False)
-            written = schedule.as_list(self.param_schedulers)
-            self.param_schedulers = schedule.fit_to_run(
-                written, per_epoch, self.max_iters, fit_warmup=fit_warmup
-            )
-            if self.param_schedulers != written:
-                self.logger.info(
-                    f'Schedule fitted to the run: {stored_config.plain(self.param_schedulers)}'
-                )
-        self.plan = dict(
-            steps=self.max_iters,
-            steps_per_epoch=per_epoch,
-            schedule=stored_config.plain(self.param_schedulers),
-        )
+        series = [folder.saved() for folder in checkpoint_folders(self)]
+        pointed = pointed_to(self.work_dir)
+        if pointed and not any(series):  # Another hook, or another naming scheme, wrote them.
+            series = [[pointed]]
+        return resume.open_newest(series)
 
     def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: Any = None) -> None:
-        per_rank = self.cfg.train_dataloader.get('batch_size', 1)
-        accumulated = optim_wrapper._accumulative_counts
-        batch = per_rank * self.world_size * accumulated
-        written = optim_wrapper.optimizer.defaults['lr']
-        parts = f'{per_rank} per rank x {self.world_size} ranks x {accumulated} accumulated'
-        message = f'Total batch {batch} ({parts}). Learning rate {written:.4g}'
-        if auto_scale_lr and auto_scale_lr.get('enable'):
-            base = auto_scale_lr['base_batch_size']
-            factor, rule = schedule.lr_factor(optim_wrapper.optimizer, batch, base)
-            for group in optim_wrapper.param_groups:
-                group['lr'] *= factor
-            message += (
-                f' at batch {base}, scaled to {written * factor:.4g} by the {rule} rule for '
-                f'{type(optim_wrapper.optimizer).__name__}.'
-            )
-        else:
-            message += ', as written (--auto-scale-lr fits it to the batch).'
-        self.logger.info(message)
-        base = (auto_scale_lr or {}).get('base_batch_size')
-        if (
-            base
-            and 'max_iters' in self.cfg.train_cfg
-            and (seen := per_rank * self.world_size) != base
-        ):
-            images = len(self.train_dataloader.dataset)
-            self.logger.warning(
-                f'The config counts {self.max_iters} steps of {base} images, but a step here has '
-                f'{seen}. To train on as many images, add '
-                f'--epochs {max(1, round(self.max_iters * base / images))}'
-            )
+        batch = rates.scale_rates(self, optim_wrapper, auto_scale_lr or {})
         if self.plan is not None:
-            self.plan.update(batch=batch, rates=[g['lr'] for g in optim_wrapper.param_groups])
+            scaled = [group['lr'] for group in optim_wrapper.param_groups]
+            self.plan.update(batch=batch, rates=scaled)
 
     def _init_model_weights(self) -> None:
-        backbone: Any = getattr(bare_model(self), 'backbone', None)
-        if self._opened is not None and hasattr(backbone, 'is_init'):
-            given = weights_in(self._opened, self.resumed_from or self._load_from)
-            # Don't download ImageNet weights only to overwrite them.
-            backbone.is_init = all(
-                f'backbone.{name}' in given and given[f'backbone.{name}'].shape == value.shape
-                for name, value in backbone.named_parameters()
-            )
-        if isinstance(backbone, TimmBackbone):
-            backbone.follow(bare_model(self).data_preprocessor)
-        try:
-            with own_downloads(OTHER_WEIGHTS):  # For MMDetection's own tools too.
-                super()._init_model_weights()
-        except OSError as error:
-            raise UserError(
-                f'Could not load the starting weights: {error}\n{OTHER_WEIGHTS}'
-            ) from None
+        init_weights = super()._init_model_weights
+        starting.initialise(bare_model(self), init_weights, self._opened, self._source())
 
     def load_or_resume(self) -> None:
         if self.plan:
@@ -282,18 +266,21 @@ class RetinaRunner(Runner):
         if self.resumed_from and self._opened and self.plan:
             resume.restore(self, self._opened, self.resumed_from, self.plan)
         elif self._load_from and not self._has_loaded:
-            self._load_weights(self._opened or load_checkpoint(self._load_from), self._load_from)
-        self._opened, self._has_loaded = None, True
+            self._load_weights(self._opened or open_checkpoint(self._load_from), self._load_from)
+        self._opened = None
+        self._has_loaded = True
+        self._publish_config()  # Nothing is left that could refuse the run.
 
     def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
         """Have `train` carry on from this checkpoint."""
-        self._resume, self._load_from = True, filename
+        self._resume = True
+        self._load_from = filename
 
     def _load_weights(self, checkpoint: dict[str, Any], source: str) -> None:
-        require_known_version(checkpoint, source)
         loops = (self._train_loop, self._test_loop, self._val_loop)
         loader = next(loop.dataloader for loop in loops if hasattr(loop, 'run'))
-        model, classes = bare_model(self), data_checks.classes_of(loader.dataset)
+        model = bare_model(self)
+        classes = data_checks.classes_of(loader.dataset)
         transfer = fit_weights(
             model, weights_in(checkpoint, source), classes_in(checkpoint), classes
         )

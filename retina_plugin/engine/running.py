@@ -16,6 +16,7 @@ from retina_plugin.compat.device import use_device
 from retina_plugin.compat.hub_weights import OTHER_WEIGHTS
 from retina_plugin.compat.safe_load import own_downloads
 from retina_plugin.engine import launch
+from retina_plugin.engine.console import NO_SPACE
 from retina_plugin.engine.hooks.divergence import Diverged
 from retina_plugin.engine.hooks.interrupt import Interrupted
 from retina_plugin.errors import Stopped, UserError
@@ -42,13 +43,21 @@ def running(cfg: Config) -> Iterator[Runner]:
     joined_before = torch.distributed.is_initialized()
     try:
         with use_device(cfg.get('device')), own_downloads(OTHER_WEIGHTS):
-            yield (runner := RUNNERS.build(cfg))
+            runner = RUNNERS.build(cfg)
+            yield runner
     except Diverged as error:
         if dist.is_main_process():
             write_json(Path(runner.log_dir, DIVERGED), {'step': runner.iter, 'why': str(error)})
         raise
     except Interrupted as stop:
         raise Stopped(stop.status) from None
+    except OSError as error:
+        if error.errno not in NO_SPACE:
+            raise
+        raise UserError(
+            f'Could not write {error.filename or f"in {cfg.work_dir}"}: {error.strerror}. Finished '
+            'checkpoints are untouched. Free some space, and then add --resume to carry on.'
+        ) from error
     except RuntimeError as error:
         if not launch.is_lost_contact(error):
             raise

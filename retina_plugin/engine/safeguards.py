@@ -1,13 +1,10 @@
 """Putting this package's loops, optimiser wrappers and hooks in place of the stock ones."""
 
-import os
-import sys
-from typing import Any
-
 from mmengine import Config
 from mmengine.device import get_device
 
-from retina_plugin.config.lookup import type_name
+from retina_plugin.config.lookup import dicts_in, type_name
+from retina_plugin.engine.fitting.workers import choose_workers
 
 _STAND_INS = {
     'EpochBasedTrainLoop': 'ResumableEpochLoop',
@@ -39,7 +36,10 @@ def add_safeguards(cfg: Config) -> None:
         # MMEngine accepts None only for the hooks that it adds itself.
         if hook is not None or name not in _HOOKS or name == 'checkpoint'
     }
-    loop, wrapper = cfg.get('train_cfg'), cfg.get('optim_wrapper')
+    if any('Plateau' in type_name(part) for part in dicts_in(cfg.get('param_scheduler'))):
+        cfg.default_hooks['plateau'] = dict(type='PlateauHook')
+    loop = cfg.get('train_cfg')
+    wrapper = cfg.get('optim_wrapper')
     checkpoint = cfg.default_hooks['checkpoint']
     if checkpoint:
         checkpoint.setdefault('type', 'CheckpointHook')
@@ -54,16 +54,7 @@ def add_safeguards(cfg: Config) -> None:
         fusable = type_name(optimizer) in ('SGD', 'Adam', 'AdamW')
         if get_device() in ('cuda', 'cpu') and fusable and not optimizer.get('foreach'):
             optimizer.setdefault('fused', True)  # Faster, and skips a bad step with no host sync.
-    _choose_workers(cfg.get('train_dataloader'))
+    choose_workers(cfg)
     for part in (loop, wrapper, checkpoint, *(cfg.get('custom_hooks') or ())):
         if isinstance(part, dict) and type_name(part) in _STAND_INS:
             part['type'] = _STAND_INS[type_name(part)]
-
-
-def _choose_workers(loader: Any) -> None:
-    """Where `num_workers` is left out: none on a CPU, whose cores train, and a few on a GPU."""
-    # Elsewhere a worker starts by running the user's script again.
-    can_fork = sys.platform == 'linux'
-    is_open = isinstance(loader, dict) and 'num_workers' not in loader
-    if is_open and can_fork and get_device() != 'cpu':
-        loader.update(num_workers=min(4, len(os.sched_getaffinity(0))), persistent_workers=True)

@@ -8,19 +8,21 @@ from typing import Any
 from mmengine import Config
 
 from retina_plugin.choices import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG
-from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.input import input_of
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath
 from retina_plugin.modelfile.file import model_in, trained_input
 from retina_plugin.modelfile.foreign import importing, public
+from retina_plugin.modelfile.migration import open_checkpoint
 from retina_plugin.runtime.images.input import Input
 
 # Published RetinaNets have heads this wide, most with no norm. They get the rate at which our
 # full-size configs train, not the one that trains a narrow head from nothing.
-_WIDE_HEAD, _GENTLE_RATE = 256, 1e-4
-_DEEP, _DEEP_SHARE = 50, 0.1  # Under a narrow head, so deep a ResNet learns at that share of it.
+_WIDE_HEAD = 256
+_GENTLE_RATE = 1e-4
+_DEEP = 50
+_DEEP_SHARE = 0.1  # Under a narrow head, so deep a ResNet learns at that share of it.
 _STAGED_SHARE = 0.05  # For timm's networks with stages, whose early layers get no lower rate.
 
 
@@ -35,7 +37,7 @@ def recipe_for(source: StrPath, asked: Input) -> tuple[Config, Input]:
         UserError: The file can't be read, or doesn't show its network.
     """
     place = public.locate(source)
-    checkpoint = load_checkpoint(place)
+    checkpoint = open_checkpoint(place)
     is_ours = 'format_version' in checkpoint
     file = model_in(checkpoint, place) if is_ours else importing.convert(checkpoint, place).file
     model = file.config['model']
@@ -55,8 +57,9 @@ def recipe_for(source: StrPath, asked: Input) -> tuple[Config, Input]:
 def input_to_keep(source: str | None) -> Input | None:
     """That of a local file that was trained here. Whatever loads it says if it is damaged."""
     with suppress(UserError):
-        if source and os.path.isfile(source) and _was_trained_here(file := load_checkpoint(source)):
-            return trained_input(file)
+        checkpoint = open_checkpoint(source) if source and os.path.isfile(source) else {}
+        if _was_trained_here(checkpoint):
+            return trained_input(checkpoint)
     return None
 
 
@@ -74,6 +77,7 @@ def _recipe_of(model: dict[str, Any]) -> Config:
         cfg = load_config(LITE_CONFIG if backbone.get('reach') else DEFAULT_CONFIG)
         if not backbone.get('window'):
             cfg.optim_wrapper.paramwise_cfg.custom_keys['backbone.net'].lr_mult = _STAGED_SHARE
+            cfg.optim_wrapper.paramwise_cfg.decay_rate = 1
         return cfg
     cfg = load_config(FAST_CONFIG)
     if is_wide:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from retina_plugin.data.labels.classes import match_names
 from retina_plugin.errors import UserError
+from retina_plugin.modelfile.class_rows import ClassLayer, class_layers
 
 
 def weights_in(checkpoint: Mapping[str, Any], source: str) -> dict[str, Tensor]:
@@ -51,11 +52,12 @@ class Transfer:
         lists = {
             'Classes that keep their trained rows': self.kept_classes,
             'New classes, which start at the prior': self.new_classes,
+            "Classes that start from another's rows, as this head is unknown": self.misplaced,
             'Tensors that start afresh, being absent or of another shape': self.missing,
             'Tensors not used': self.unused,
         }
         return ' '.join(
-            f'{title} ({len(names)}): {", ".join(names[:12])}{", .." * (len(names) > 12)}.'
+            f'{title} ({len(names)}): {_first_few(names)}.'
             for title, names in lists.items()
             if names
         )
@@ -93,46 +95,70 @@ class Transfer:
             )
 
 
+def _first_few(names: Sequence[str]) -> str:
+    return ', '.join(names if len(names) <= 12 else [*names[:12], '..'])
+
+
 def fit_weights(
     model: nn.Module, weights: Mapping[str, Tensor], old: Sequence[str], new: Sequence[str]
 ) -> Transfer:
     """Fit weights trained on the classes `old` (empty if unknown) to a model of classes `new`.
 
-    In the head's class layer, a class that both have keeps its rows. A new class keeps the bias
-    that the model started with and gets zero weights, so that it scores exactly the prior.
+    In each layer that has rows for each class, a class that both have keeps its rows. A new class
+    keeps the bias that the model started with and gets zero weights, so that in a dense head it
+    scores exactly the prior.
     """
     own = model.state_dict()
-    state, result = dict(weights), Transfer({})
-    for layer in _class_layers(model, len(new)):
-        keys = [f'{layer}.weight', f'{layer}.bias']
-        if not all(key in state for key in keys):
-            continue
-        same_shape = state[keys[0]].shape == own[keys[0]].shape
-        if same_shape and (len(old) != len(new) or list(old) == list(new)):
-            continue
-        anchors = len(own[keys[0]]) // len(new)
-        fits = state[keys[0]].shape == (anchors * len(old), *own[keys[0]].shape[1:])
-        if old and not fits:
-            continue
-        places = match_names(new, old).tolist()  # By the rule that matches the data's classes.
-        for key, fresh in zip(keys, (torch.zeros_like(own[keys[0]]), own[keys[1]].clone())):
-            # Rows run over anchors, and within each anchor over classes.
-            rows = fresh.cpu().unflatten(0, (anchors, len(new)))
-            for label, place in enumerate(places):
-                if place >= 0:
-                    rows[:, label] = state[key].unflatten(0, (anchors, len(old)))[:, place]
-            state[key] = rows.flatten(0, 1)
-        result.kept_classes = [name for name, at in zip(new, places) if at >= 0]
-        result.new_classes = [name for name, at in zip(new, places) if at < 0]
+    state = dict(weights)
+    result = Transfer({})
+    places = match_names(new, old).tolist()  # By the rule that matches the data's classes.
+    for layer in class_layers(model, len(new)):
+        if rearranged := _rearranged(layer, weights, own, old, new, places):
+            state.update(rearranged)
+            result.kept_classes = [name for name, at in zip(new, places) if at >= 0]
+            result.new_classes = [name for name, at in zip(new, places) if at < 0]
     if len(old) == len(new) and not result.kept_classes:
-        places = match_names(new, old).tolist()
         result.misplaced = [name for at, name in enumerate(new) if places[at] not in (at, -1)]
-    result.state = {k: v for k, v in state.items() if k in own and v.shape == own[k].shape}
-    result.missing = [k for k in own if k not in result.state and not _is_optional(k)]
-    result.unused = [k for k in state if k not in own and not _is_optional(k)]
-    fitted, given, needed = (sum(map(torch.numel, s.values())) for s in (result.state, state, own))
-    result.share = fitted / max(1, min(given, needed))
+
+    result.state = {
+        key: value for key, value in state.items() if key in own and value.shape == own[key].shape
+    }
+    result.missing = [key for key in own if key not in result.state and not _is_optional(key)]
+    result.unused = [key for key in state if key not in own and not _is_optional(key)]
+    result.share = _numbers_in(result.state) / max(1, min(_numbers_in(state), _numbers_in(own)))
     return result
+
+
+def _rearranged(
+    layer: ClassLayer,
+    weights: Mapping[str, Tensor],
+    own: Mapping[str, Tensor],
+    old: Sequence[str],
+    new: Sequence[str],
+    places: Sequence[int],
+) -> dict[str, Tensor]:
+    """The layer's tensors for the new classes. Nothing, if they need no change or can't fit."""
+    weight = f'{layer.name}.weight'
+    bias = f'{layer.name}.bias'
+    if weight not in weights or (bias in own and bias not in weights):
+        return {}
+    same_shape = weights[weight].shape == own[weight].shape
+    if same_shape and (len(old) != len(new) or list(old) == list(new)):
+        return {}
+    if old and weights[weight].shape != (layer.rows_for(len(old)), *own[weight].shape[1:]):
+        return {}
+    # A softmax layer's rows may be normalised, so they can't start at zero.
+    fresh = {weight: own[weight] if layer.background else torch.zeros_like(own[weight])}
+    if bias in own:
+        fresh[bias] = own[bias]
+    return {
+        key: layer.by_name(weights[key], tensor, places) if old else tensor.cpu().clone()
+        for key, tensor in fresh.items()
+    }
+
+
+def _numbers_in(state: Mapping[str, Tensor]) -> int:
+    return sum(map(torch.numel, state.values()))
 
 
 def _is_optional(key: str) -> bool:
@@ -140,17 +166,3 @@ def _is_optional(key: str) -> bool:
     skipped = 'data_preprocessor.', 'decoder.aux_reg_branches.'
     # A TimmBackbone that was saved with no `rescaling` was trained with none.
     return key.endswith(('num_batches_tracked', '.rescaling')) or key.startswith(skipped)
-
-
-def _class_layers(model: nn.Module, count: int) -> list[str]:
-    """The names of a dense head's last class convs, where it has one sigmoid output a class."""
-    head = getattr(model, 'bbox_head', None)
-    if head is None or not count or getattr(head, 'cls_out_channels', None) != count:
-        return []
-    return [
-        f'bbox_head.{name}'
-        for name, layer in head.named_modules()
-        if name.partition('.')[0].endswith('_cls')
-        and isinstance(layer, nn.Conv2d)
-        and layer.out_channels % count == 0
-    ]

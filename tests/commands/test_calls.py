@@ -87,11 +87,12 @@ def test_runs_with_no_seed_differ(project, tmp_path):
     assert len({read(each.model)['meta']['seed'] for each in runs}) == 2
 
 
-def test_missing_labels_is_needed_to_resume_and_not_passed_on(project, tmp_path):
+def test_missing_labels_is_kept_on_a_resume_and_not_passed_on(project, tmp_path):
     settings = dict(data=project.data, work_dir=tmp_path)
     first = rp.train(project.config, **settings, epochs=1, missing_labels=True)
-    with pytest.raises(rp.UserError, match='--missing-labels. Add it'):
-        rp.train(project.config, **settings, epochs=2, resume=True)
+    rp.train(project.config, **settings, epochs=2, resume=True)
+    head = read(tmp_path / 'epoch_2.pth')['config']['model']['bbox_head']
+    assert head['ignore_background_above'] == 0.25
     assert 'ignore_background_above' not in recipe_for(first.model, Input())[0].model.bbox_head
 
 

@@ -1,4 +1,8 @@
+import io
 import logging
+import sys
+
+import pytest
 
 from retina_plugin.engine.console import shorten_console
 from retina_plugin.engine.hooks.curves import Chart
@@ -16,12 +20,27 @@ def test_the_chart_grows_with_the_run():
     assert loss.get_ylim()[0] == 0 and loss.get_ylim()[1] > 9 and ap.get_xlim()[1] > 50
 
 
-def test_each_steps_figures_stay_off_the_console(capsys):
+class Stream(io.StringIO):
+    is_terminal = False
+
+    def isatty(self):
+        return self.is_terminal
+
+
+@pytest.mark.parametrize('is_terminal', [True, False])
+def test_a_pipe_gets_each_steps_figures_and_a_terminal_does_not(is_terminal, monkeypatch):
+    monkeypatch.delitem(sys.modules, 'ipykernel', raising=False)
+    stream = Stream()
+    stream.is_terminal = is_terminal
     logger = logging.Logger('console')
-    logger.addHandler(logging.StreamHandler())
+    logger.addHandler(logging.StreamHandler(stream))
     shorten_console(logger)
-    logger.info('Epoch(train) [1][20/87]    eta: 0:00:05  time: 0.0753')
-    logger.info('Iter(test) [ 20/872]    eta: 0:00:21  time: 0.0753')
-    logger.info('Loaded a.pth.')
+    steps = [
+        'Epoch(train) [1][20/87]  lr: 1.0e-03  eta: 0:00:05  time: 0.0753',
+        'Iter(test) [ 20/872]    eta: 0:00:21  time: 0.0753',
+    ]
+    for line in (*steps, 'Epoch(val) [1][5/5]    coco/bbox_mAP: 0.1', 'Loaded a.pth.'):
+        logger.info(line)
     logger.warning('Mind this.')
-    assert capsys.readouterr().err.splitlines() == ['Loaded a.pth.', 'warning: Mind this.']
+    expected = [] if is_terminal else steps
+    assert stream.getvalue().splitlines() == [*expected, 'Loaded a.pth.', 'warning: Mind this.']

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pickle
+import re
 import shutil
 from unittest import mock
 
@@ -49,10 +50,11 @@ def test_a_run_leaves_its_best_weights_their_scores_and_curves(project, tmp_path
     options += ('default_hooks.curves.type=CurvesHook', 'default_hooks.checkpoint.save_best=auto')
     assert project.train(work, '--image-size', 96, '--tensorboard', *options, data=data) == 0
     console = capsys.readouterr().out
-    assert f'Model: {work / "model.pth"}\n' in console and len(console.splitlines()) < 30
+    assert f'Model: {work / "model.pth"}\n' in console and len(console.splitlines()) < 30 + 3
     assert f'scaled to {0.01 * math.sqrt(2 / 16):.4g} by the square-root rule' in console
     log = next(work.glob('*/*.log')).read_text()
-    assert all(part in log and part not in console for part in ('Config:', 'System env', 'Epoch('))
+    assert all(part in log and part not in console for part in ('Config:', 'System env'))
+    assert re.findall(r'Epoch\(train\) \[(\d)\]', console) == ['1', '2', '3']  # It is piped.
 
     history, best = json.loads((work / 'history.json').read_text()), metrics(work)
     assert [point['epoch'] for point in history['val']] == [1, 2, 3]

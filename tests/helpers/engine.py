@@ -127,6 +127,8 @@ class Mishap(Hook):
 
     def before_run(self, runner):
         Mishap.seen, Mishap.runner = [], runner
+        if getattr(runner, 'resumed_from', None):  # It has kept the options that set this off.
+            self.what = self.step = None
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         names = [Path(sample.img_path).name for sample in data_batch['data_samples']]

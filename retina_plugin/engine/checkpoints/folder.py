@@ -1,5 +1,6 @@
 """The files that a run keeps in its work folder."""
 
+import locale
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -7,14 +8,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+import torch
+from filelock import Timeout
 from mmengine import Config
 
 from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write
+from retina_plugin.locks import locked
 from retina_plugin.outputs import CURVES, earlier_folder, recorded, say_left, unedited
 
 POINTER = 'last_checkpoint'
+_LOCK = '.retina-lock'
 RESULTS = ('model.pth', 'metrics.json', 'history.json', CURVES, POINTER)
 
 
@@ -25,7 +29,8 @@ class CheckpointFolder:
     """
 
     def __init__(self, folder: str | Path, template: str) -> None:
-        self.folder, self.template = Path(folder), Path(template)
+        self.folder = Path(folder)
+        self.template = Path(template)
         before, after = re.split(r'\{.*?\}', self.template.stem, maxsplit=1)
         self._pattern = re.compile(
             rf'{re.escape(before)}(\d+){re.escape(after)}(?:_step_(\d+))?'
@@ -56,25 +61,50 @@ def claim(work_dir: Path) -> ExitStack:
         UserError: Another process is training in it.
     """
     try:
-        return locked(work_dir / '.retina-lock', wait=False)
+        return locked(work_dir / _LOCK, wait=False)
     except Timeout:
         raise UserError(
             f'Another run is training in {work_dir}. Stop it, or give another --work-dir.'
         ) from None
 
 
-def locked(path: Path, wait: bool) -> ExitStack:
-    """Hold a lock until the result is closed. Raises Timeout if it is held and we don't `wait`."""
-    held = ExitStack()
+def require_free(work_dir: Path) -> None:
+    """Raise a UserError if a run is training in the folder. Nothing is made there."""
+    if (work_dir / _LOCK).exists():
+        claim(work_dir).close()
+
+
+def peek(path: Path) -> dict[str, Any] | None:
+    """A checkpoint whose tensors are not yet read or checked, or None if the file is not one."""
     try:
-        # A soft lock would outlive a killed job, and refuse it when it comes back on another node.
-        settings: Any = dict(timeout=-1 if wait else 0, thread_local=False, fallback_to_soft=False)
-        held.enter_context(FileLock(path, **settings))
-    except Timeout:
-        raise
-    except (NotImplementedError, OSError):
-        pass  # Some clusters' file systems have no locks, and training must still run there.
-    return held
+        checkpoint = torch.load(path, 'cpu', weights_only=True, mmap=True)
+        return checkpoint if {'epoch', 'iter'} <= checkpoint['meta'].keys() else None
+    except Exception:  # A file that is no checkpoint can raise nearly anything.
+        return None
+
+
+def last_checkpoint(work_dir: Path) -> dict[str, Any] | None:
+    """A `peek` at the newest checkpoint of a run whose hooks are not known yet."""
+    candidates = []
+    for template in ('epoch_{}.pth', 'iter_{}.pth'):
+        candidates += reversed(CheckpointFolder(work_dir, template).saved())
+    if pointed := pointed_to(work_dir):
+        candidates.append(pointed)
+    return next(filter(None, map(peek, candidates)), None)
+
+
+def pointed_to(work_dir: str | Path) -> Path | None:
+    """The file that `point_to` or a stock hook recorded, in this folder if that has been moved."""
+    pointer = Path(work_dir, POINTER)
+    if not pointer.is_file():
+        return None
+    recorded_path = pointer.read_bytes().strip()
+    try:
+        path = Path(os.fsdecode(recorded_path))
+    except UnicodeDecodeError:  # On Windows, a stock hook writes in the system's code page.
+        path = Path(recorded_path.decode(locale.getpreferredencoding(), 'replace'))
+    beside = pointer.with_name(path.name or POINTER)
+    return beside if beside.exists() else path
 
 
 def point_to(work_dir: str | Path, checkpoint: Path) -> None:

@@ -13,16 +13,17 @@ from mmengine.utils import apply_to
 
 from retina_plugin.compat.training import OpenCheckpointHook
 from retina_plugin.engine.checkpoints import folder as layout
+from retina_plugin.engine.checkpoints.earlier import is_own, make_way
 from retina_plugin.engine.checkpoints.resume import has_corrections
+from retina_plugin.engine.extension import RunExtension
 from retina_plugin.engine.hooks.divergence import Diverged, DivergenceHook
 from retina_plugin.engine.optim import GuardedOptimWrapper
 from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.engine.validation import provenance
 from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write
-from retina_plugin.modelfile.file import format_for, portable_config
-
-_BEST = ('model.pth', 'metrics.json')
+from retina_plugin.modelfile.file import portable_config
+from retina_plugin.runtime.formats import FORMAT_VERSION
 
 
 def snapshot(runner: Runner, epoch: int, step: int, **state: Any) -> dict[str, Any]:
@@ -52,10 +53,12 @@ def snapshot(runner: Runner, epoch: int, step: int, **state: Any) -> dict[str, A
         plan=getattr(runner, 'plan', None),
         validated_on=provenance(runner).validated_on,
         corrected=has_corrections(runner.cfg),
+        flags=getattr(runner, 'flags', None),
+        extensions=[hook.flag for hook in hooks_of(runner, RunExtension)],
     )
     config = portable_config(runner.cfg) if 'model' in runner.cfg else None
     checkpoint = dict(
-        format_version=format_for(config or {}, provenance(runner).seen),
+        format_version=FORMAT_VERSION,
         seen=provenance(runner).seen,
         config=config,
         meta=meta,
@@ -67,32 +70,8 @@ def snapshot(runner: Runner, epoch: int, step: int, **state: Any) -> dict[str, A
     return checkpoint
 
 
-def _is_input(runner: Runner, path: Path) -> bool:
-    given = runner.cfg.get('load_from')
-    return bool(given) and path.resolve() == Path(given).expanduser().resolve()
-
-
-def _is_own(runner: Runner, path: Path) -> bool:
-    """Whether this run wrote a checkpoint, before or since it was resumed, and wasn't given it."""
-    try:
-        saved = torch.load(path, 'cpu', weights_only=True, mmap=True)  # No tensor is read.
-        same_run = 'format_version' in saved and saved['meta']['seed'] == runner.seed
-    except Exception:  # A file that is no checkpoint can raise nearly anything.
-        return False
-    return same_run and not _is_input(runner, path)
-
-
-def _has_own_model(runner: Runner) -> bool:
-    """Whether the run that is being resumed wrote `model.pth`. Release 0.1 noted no seed in it."""
-    try:
-        saved = torch.load(Path(runner.work_dir, _BEST[0]), 'cpu', weights_only=True, mmap=True)
-        return 'step' in saved['metrics'] and saved['meta'].get('seed', runner.seed) == runner.seed
-    except Exception:
-        return False
-
-
 def _write(runner: Runner, path: Path, checkpoint: dict[str, Any]) -> None:
-    if path.exists() and not _is_own(runner, path):
+    if path.exists() and not is_own(runner, path):
         runner.logger.warning(f'Moved {path.name} to {layout.set_aside([path], path.parent)}.')
     for key in checkpoint.keys() & {'state_dict', 'ema_state_dict', 'optimizer'}:
         checkpoint[key] = apply_to(checkpoint[key], torch.is_tensor, torch.Tensor.cpu)
@@ -115,7 +94,7 @@ class SafeCheckpointHook(OpenCheckpointHook):
                 'SafeCheckpointHook writes to local folders, so it can honour no remote out_dir, '
                 'backend_args or file_client_args. Remove them from default_hooks.checkpoint.'
             )
-        self._lock = ExitStack()
+        self._lock: ExitStack | None = None
 
     def folder(self, runner: Runner) -> layout.CheckpointFolder:
         """Where this run's checkpoints are."""
@@ -124,37 +103,15 @@ class SafeCheckpointHook(OpenCheckpointHook):
         place = work_dir if own else Path(self.out_dir, work_dir.name).absolute()
         return layout.CheckpointFolder(place, self.filename_tmpl)
 
+    def claim(self, runner: Runner) -> None:
+        """Lock the work folder, unless this run has. Raises UserError if another run has."""
+        if is_main_process() and not any(hook._lock for hook in checkpoint_hooks(runner)):
+            self._lock = layout.claim(Path(runner.work_dir))
+
     def before_train(self, runner: Runner) -> None:
-        if not is_main_process():
-            return
-        folder, work_dir = self.folder(runner), Path(runner.work_dir)
-        self._lock = layout.claim(work_dir)
-        for place in (folder.folder, work_dir):
-            layout.remove_partial_files(place)
-        saved = folder.saved()
-        source = getattr(runner, 'resumed_from', None)
-        if same := [path for path in saved if source and path.resolve() == Path(source).resolve()]:
-            in_the_way = saved[saved.index(same[0]) + 1 :]
-            in_the_way += [] if _has_own_model(runner) else [work_dir / name for name in _BEST]
-        elif source or not runner.iter:
-            patterns = ('epoch_*.pth', 'iter_*.pth', 'best_*.pth')
-            others = [path for pattern in patterns for path in folder.folder.glob(pattern)]
-            others = [path for path in others if not _is_input(runner, path)]
-            in_the_way = [*saved, *others, *(work_dir / name for name in layout.RESULTS)]
-        else:  # A stock runner resumed, and doesn't say from which file.
-            in_the_way = []
-        if getattr(runner, 'validation_changed', False):  # They were the best on other data.
-            in_the_way += [
-                one for one in folder.folder.glob('best_*.pth') if not _is_input(runner, one)
-            ]
-        if moved := layout.set_aside(in_the_way, folder.folder):
-            hint = '' if runner.iter else f' To carry on with it: --resume --work-dir {moved}'
-            runner.logger.warning(f'Moved files of an earlier run to {moved}.{hint}')
-        elif runner.cfg.get('resume') and (earlier := sorted(folder.folder.glob('earlier_*'))):
-            runner.logger.warning(
-                f'This folder also holds an earlier run. To carry on with that one: --resume '
-                f'--work-dir {earlier[-1]}'
-            )
+        self.claim(runner)
+        if is_main_process() and self is checkpoint_hooks(runner)[0]:
+            make_way(runner, checkpoint_folders(runner))
 
     def after_train(self, runner: Runner) -> None:
         super().after_train(runner)
@@ -162,7 +119,9 @@ class SafeCheckpointHook(OpenCheckpointHook):
 
     def release(self) -> None:
         """Let other runs use the work folder."""
-        self._lock.close()
+        if self._lock:
+            self._lock.close()
+        self._lock = None
 
     def save_due(self, runner: Runner) -> None:
         if self.by_epoch:
@@ -187,7 +146,7 @@ class SafeCheckpointHook(OpenCheckpointHook):
         if is_main_process():
             _write(runner, path, snapshot(runner, epoch, step, **self._training_state(runner)))
             layout.point_to(runner.work_dir, path)
-            folder.prune(self.max_keep_ckpts, partial(_is_own, runner))
+            folder.prune(self.max_keep_ckpts, partial(is_own, runner))
         return path
 
     def _training_state(self, runner: Runner) -> dict[str, Any]:
@@ -213,8 +172,20 @@ class SafeCheckpointHook(OpenCheckpointHook):
             path = folder.folder / (prefix + name)
             _write(runner, path, snapshot(runner, runner.epoch, runner.iter))
             bests = layout.CheckpointFolder(folder.folder, prefix + self.filename_tmpl)
-            bests.prune(1, partial(_is_own, runner))
+            bests.prune(1, partial(is_own, runner))
             if len(self.key_indicators) == 1:
                 self.best_ckpt_path = str(path)
             else:
                 self.best_ckpt_path_dict[key] = str(path)
+
+
+def checkpoint_hooks(runner: Runner) -> list[SafeCheckpointHook]:
+    """The runner's hooks that save. First come those whose files hold all that a resume needs."""
+    hooks = hooks_of(runner, SafeCheckpointHook)
+    return sorted(hooks, key=lambda hook: not (hook.save_optimizer and hook.save_param_scheduler))
+
+
+def checkpoint_folders(runner: Runner) -> list[layout.CheckpointFolder]:
+    """Where those hooks save, each place and naming once."""
+    folders = [hook.folder(runner) for hook in checkpoint_hooks(runner)]
+    return list({(place.folder, place.template): place for place in folders}.values())

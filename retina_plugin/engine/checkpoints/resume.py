@@ -3,30 +3,31 @@
 import logging
 import warnings
 from collections.abc import Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
+from mmengine.dist import all_gather_object
 from mmengine.logging import print_log
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.compat.training import move_to
 from retina_plugin.config.input import input_of
-from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
+from retina_plugin.config.lookup import datasets_of
+from retina_plugin.engine.checkpoints.plateau import is_plateau, restore_plateaus
+from retina_plugin.engine.checkpoints.settings import saved_extensions
 from retina_plugin.engine.data_checks import classes_of
-from retina_plugin.engine.parts import bare_model
+from retina_plugin.engine.extension import RunExtension
+from retina_plugin.engine.parts import bare_model, hooks_of
 from retina_plugin.engine.validation import forget_scores
 from retina_plugin.errors import UserError
-from retina_plugin.modelfile.file import require_known_version, trained_input
+from retina_plugin.modelfile.file import trained_input
+from retina_plugin.modelfile.migration import open_checkpoint
 from retina_plugin.modelfile.weights import classes_in, fit_weights, weights_in
+from retina_plugin.options import flag
 from retina_plugin.runtime.images.input import READING
-from retina_plugin.toolkit.empty.hard_places import HARD_PLACES
-from retina_plugin.toolkit.teacher.hook import TAUGHT
 
 Checkpoint = dict[str, Any]
-
-# What a hook notes in the message hub, its class, and the flag that adds it.
-_FLAGGED_HOOKS = (HARD_PLACES, 'EmptyImagesHook', '--empty'), (TAUGHT, 'TeacherHook', '--teacher')
 
 
 def open_resumable(path: str | Path) -> Checkpoint:
@@ -35,7 +36,7 @@ def open_resumable(path: str | Path) -> Checkpoint:
     Raises:
         UserError: It is damaged or unsafe, or has weights only.
     """
-    checkpoint = load_checkpoint(path)
+    checkpoint = open_checkpoint(path)
     meta = checkpoint.get('meta')
     if not isinstance(meta, dict) or not {'epoch', 'iter'} <= meta.keys():
         raise UserError(
@@ -45,28 +46,52 @@ def open_resumable(path: str | Path) -> Checkpoint:
     return checkpoint
 
 
-def open_newest(candidates: Sequence[Path]) -> tuple[str, Checkpoint] | None:
-    """The last of `candidates` that opens, with a warning for each one passed over.
+def open_newest(series: Sequence[Sequence[Path]]) -> tuple[str, Checkpoint] | None:
+    """The best checkpoint to resume, given each hook's files from the oldest to the newest.
 
     Raises:
         UserError: There are some, and none opens.
     """
-    for path in reversed(candidates):
-        try:
-            return str(path), open_resumable(path)
-        except UserError as error:
-            print_log(f'Passing over {path.name}: {error}', 'current', logging.WARNING)
-    if candidates:
+    opened = list(filter(None, map(_open_last, series)))
+    if opened:
+        return max(opened, key=lambda found: _progress(found[1]))
+    if paths := [path for paths in series for path in paths]:
         raise UserError(
-            f'Every checkpoint in {candidates[0].parent} is damaged. Leave out --resume to start '
-            'again.'
+            f'Every checkpoint in {paths[0].parent} is damaged. Leave out --resume to start again.'
         )
     return None
 
 
-def require_same_options(cfg: Any, checkpoint: Checkpoint, source: str) -> None:
-    """Raise a UserError if the config lacks an option that the run was started with."""
-    then, now = trained_input(checkpoint), input_of(cfg)
+def _open_last(paths: Sequence[Path]) -> tuple[str, Checkpoint] | None:
+    for path in reversed(paths):
+        try:
+            return str(path), open_resumable(path)
+        except UserError as error:
+            print_log(f'Passing over {path.name}: {error}', 'current', logging.WARNING)
+    return None
+
+
+def _progress(checkpoint: Checkpoint) -> tuple[bool, int, int]:
+    """Repeating some steps is better than losing the optimiser's state."""
+    is_whole = {'optimizer', 'param_schedulers'} <= checkpoint.keys()
+    return is_whole, checkpoint['meta']['iter'], checkpoint['meta']['epoch']
+
+
+def require_same_options(runner: Runner, checkpoint: Checkpoint, source: str) -> None:
+    """Raise a UserError if the run lacks an option that it was started with.
+
+    `retina train` keeps a run's flags, but an older checkpoint does not hold them, and a rank on
+    another machine may not see the file in time. All ranks must call it.
+    """
+    given = all_gather_object(set(getattr(runner, 'flags', None) or ()))
+    if checkpoint['meta'].get('flags') and (unseen := sorted(given[0] - set.intersection(*given))):
+        raise UserError(
+            f'Not every machine can read {source}, so repeat all the flags that the run began '
+            f'with, such as {flag(unseen[0])}.'
+        )
+    cfg = runner.cfg
+    then = trained_input(checkpoint)
+    now = input_of(cfg)
     if then.size and not now.size:
         raise UserError(f'{source} was trained with --image-size {then.size}. Add it.')
     if then.given(READING) != now.given(READING):
@@ -78,11 +103,10 @@ def require_same_options(cfg: Any, checkpoint: Checkpoint, source: str) -> None:
         raise UserError(f'{source} was trained with --missing-labels. Add it.')
     if checkpoint['meta'].get('corrected') and not has_corrections(cfg):
         raise UserError(f'{source} was trained with --corrections. Add it.')
-    hooks = [*map(type_name, dicts_in([cfg.get('default_hooks'), cfg.get('custom_hooks')]))]
-    noted = checkpoint.get('message_hub', {}).get('runtime_info', {})
-    for note, hook, flag in _FLAGGED_HOOKS:
-        if note in noted and hook not in hooks:
-            raise UserError(f'{source} was trained with {flag}. Add it.')
+    present = {hook.flag for hook in hooks_of(runner, RunExtension)}
+    for needed in saved_extensions(checkpoint):
+        if needed not in present:
+            raise UserError(f'{source} was trained with {needed}. Add it.')
 
 
 def has_corrections(cfg: Any) -> bool:
@@ -94,14 +118,15 @@ def _misses_labels(config: Any) -> bool:
 
 
 def restore(runner: Runner, checkpoint: Checkpoint, source: str, plan: dict[str, Any]) -> None:
-    """Load weights, optimiser, schedule and position. The config in the file is never read.
+    """Load weights, optimiser, schedule and position. The config in the file is never run.
 
     If the run was saved under another `plan` (length, batch, rate or schedule), it takes up the
     present schedule at the same epoch.
     """
-    require_known_version(checkpoint, source)
-    model, meta = bare_model(runner), checkpoint['meta']
-    old, new = classes_in(checkpoint), classes_of(runner.train_dataloader.dataset)
+    model = bare_model(runner)
+    meta = checkpoint['meta']
+    old = classes_in(checkpoint)
+    new = classes_of(runner.train_dataloader.dataset)
     if old and old != new:
         raise UserError(
             f'{source} was trained on other classes ({", ".join(old[:8])}), so it cannot be '
@@ -116,11 +141,13 @@ def restore(runner: Runner, checkpoint: Checkpoint, source: str, plan: dict[str,
     # With EMA the trained weights are in `ema_state_dict`, whether or not this run uses EMA.
     model.load_state_dict({**checkpoint['state_dict'], **raw}, strict=False)
 
-    loop, saved_plan = runner.train_loop, meta.get('plan') or {}
+    loop = runner.train_loop
+    saved_plan = meta.get('plan') or {}
     move_to(loop, epoch=meta['epoch'], step=meta['iter'])
     unchanged = saved_plan == plan and {'optimizer', 'param_schedulers'} <= checkpoint.keys()
     if isinstance(loop, EpochBasedTrainLoop):
-        before, now = saved_plan.get('steps_per_epoch'), plan['steps_per_epoch']
+        before = saved_plan.get('steps_per_epoch')
+        now = plan['steps_per_epoch']
         move_to(loop, step=loop.iter * now // before if before else loop.epoch * now)
     if 'optimizer' in checkpoint:
         _restore_optimizer(runner, checkpoint['optimizer'], source, keep_rates=unchanged)
@@ -135,6 +162,7 @@ def restore(runner: Runner, checkpoint: Checkpoint, source: str, plan: dict[str,
             'The run takes up the present schedule from here.'
         )
         _fast_forward(runner)
+        restore_plateaus(runner, checkpoint)
     for key, value in checkpoint.get('message_hub', {}).get('runtime_info', {}).items():
         if key not in runner.message_hub.runtime_info:
             runner.message_hub.update_info(key, value)
@@ -144,9 +172,7 @@ def restore(runner: Runner, checkpoint: Checkpoint, source: str, plan: dict[str,
 def _restore_optimizer(runner: Runner, state: Checkpoint, source: str, keep_rates: bool) -> None:
     present = runner.optim_wrapper.state_dict()['param_groups']
     saved = state['param_groups']
-    if [(g['params'], 'betas' in g) for g in saved] != [
-        (g['params'], 'betas' in g) for g in present
-    ]:
+    if list(map(_kind_of, saved)) != list(map(_kind_of, present)):
         raise UserError(
             f'{source} was trained with another optimiser. Resume with the same config, or start a '
             f'new run from its weights with --load-from {source}'
@@ -157,14 +183,19 @@ def _restore_optimizer(runner: Runner, state: Checkpoint, source: str, keep_rate
     runner.optim_wrapper.load_state_dict(state)
 
 
+def _kind_of(group: dict[str, Any]) -> tuple[list[int], bool]:
+    return group['params'], 'betas' in group
+
+
 def _fast_forward(runner: Runner) -> None:
     """Step fresh schedulers to the run's position."""
-    schedulers = [s for s in runner.param_schedulers or () if not hasattr(s, 'need_val_args')]
+    schedulers = list(filterfalse(is_plateau, runner.param_schedulers or ()))
+    schedulers.sort(key=lambda scheduler: scheduler.by_epoch)
     per_epoch = len(runner.train_dataloader)
     with warnings.catch_warnings():
         warnings.simplefilter('ignore')  # They warn when stepped ahead of the optimiser.
         for step in range(1, runner.iter + 1):
             ends_epoch = step % per_epoch == 0 and step // per_epoch <= runner.epoch
-            for scheduler in sorted(schedulers, key=lambda each: each.by_epoch):
+            for scheduler in schedulers:
                 if ends_epoch or not scheduler.by_epoch:
                     scheduler.step()

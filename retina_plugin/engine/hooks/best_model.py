@@ -1,8 +1,6 @@
 """Keeping the best weights in `model.pth`, and their scores in `metrics.json`."""
 
-import math
-import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,48 +10,23 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.data.labels.classes import match_names
 from retina_plugin.engine.checkpoints.hook import snapshot
 from retina_plugin.engine.data_checks import classes_of
 from retina_plugin.engine.parts import bare_model
 from retina_plugin.engine.validation import START, provenance, score_weights
 from retina_plugin.errors import UserError
-from retina_plugin.evaluation.false_alarms import PER_IMAGE
+from retina_plugin.evaluation.headline import (
+    flat_metrics,
+    headline,
+    main_score,
+    metric_named,  # noqa: F401  TEMPORARY, for benchmarking/runs.py
+)
 from retina_plugin.evaluation.metric import evaluation_of
 from retina_plugin.files import atomic_write, write_json
 from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
+from retina_plugin.modelfile.migration import open_checkpoint
 from retina_plugin.modelfile.weights import weights_in
-
-
-def flat_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """The metrics that JSON can hold as numbers."""
-    scalars = {key: value for key, value in metrics.items() if isinstance(value, numbers.Real)}
-    return {key: float(value) for key, value in scalars.items() if math.isfinite(value)}
-
-
-def metric_named(metrics: Mapping[str, float], name: str, default: Any = None) -> Any:
-    """A metric's value, whatever prefix its evaluator gave it. COCO's comes first."""
-    keys = (f'coco/{name}', *(key for key in metrics if key.rpartition('/')[2] == name))
-    return next((metrics[key] for key in keys if key in metrics), default)
-
-
-def main_score(metrics: Mapping[str, float]) -> float | None:
-    """COCO's box AP, or else the first mAP that the evaluator gives."""
-    first = next((value for key, value in metrics.items() if key.endswith('mAP')), None)
-    return metric_named(metrics, 'bbox_mAP', first)
-
-
-def headline(metrics: Mapping[str, float]) -> str:
-    """The few metrics that people look at first, on one line."""
-    names = {'AP': 'bbox_mAP', 'AP50': 'bbox_mAP_50', 'AP75': 'bbox_mAP_75'}
-    shown = {name: metric_named(metrics, key) for name, key in names.items()}
-    if all(value is None for value in shown.values()):
-        others = (k for k in metrics if 'loss' not in k and PER_IMAGE not in k)
-        shown = {k: metrics[k] for k in others if k not in ('epoch', 'step')}
-    shown['false alarms an empty image'] = metric_named(metrics, PER_IMAGE)
-    shown['validation loss'] = metrics.get('val_loss')
-    return '  '.join(f'{name} {value:.3f}' for name, value in shown.items() if value is not None)
 
 
 def score_start(runner: Runner, classes: Sequence[str], known: Sequence[str]) -> None:
@@ -93,7 +66,7 @@ class BestModelHook(Hook):
         if not path.exists():
             return None
         try:
-            content = load_checkpoint(path)
+            content = open_checkpoint(path)
         except UserError as error:
             runner.logger.warning(f'{error} The next validation replaces it.')
             return None
@@ -119,7 +92,8 @@ class BestModelHook(Hook):
         if not self._training:
             return
         scores = flat_metrics(metrics)
-        score, best = main_score(scores), main_score(self.best or {})
+        score = main_score(scores)
+        best = main_score(self.best or {})
         improved = best is None or (score is not None and score >= best)
         if improved:
             self._save(runner, scores)

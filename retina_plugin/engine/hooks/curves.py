@@ -6,14 +6,15 @@ from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
 from mmdet.registry import HOOKS
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from retina_plugin.compat.late_scalars import catch_up, when_read
-from retina_plugin.engine.hooks.best_model import flat_metrics, metric_named
 from retina_plugin.errors import UserError
+from retina_plugin.evaluation.headline import flat_metrics, metric_named
 from retina_plugin.evaluation.plots import save_figure
 from retina_plugin.files import write_json
 from retina_plugin.outputs import CURVES
@@ -91,6 +92,7 @@ class Chart:
         self._loss, self._ap = self.figure.subplots(1, 2, sharex=True)
         self._loss.set(title='Loss', xlabel='step')
         self._ap.set(title='Validation AP', xlabel='step', ylim=(0, 1))
+        self._ap.yaxis.set_major_formatter(PercentFormatter(xmax=1, symbol=None))
         self._lines: dict[str, Line2D] = {}
 
     def update(self, history: History) -> None:

@@ -112,7 +112,8 @@ def _explain(runner: Runner, step: _Step) -> str:
             'or set optim_wrapper.clip_grad.max_norm=35, with --cfg-options.'
         )
     if getattr(runner.optim_wrapper, 'cast_dtype', None) == torch.float16:
-        cause += ' Activations can also overflow float16: try optim_wrapper.dtype=bfloat16.'
+        cause += ' Activations can also overflow float16: try --no-amp, or --amp with '
+        cause += '--cfg-options optim_wrapper.dtype=bfloat16.'
     images = ', '.join(path for rank in guilty for path in rank['images'])
     return (
         f'Training diverged at step {step.number} (epoch {runner.epoch + 1}): {what}.\n'

@@ -13,7 +13,7 @@ from mmengine import dist
 from mmengine.hooks import EMAHook, Hook
 from mmengine.runner import Runner
 
-from retina_plugin.engine.checkpoints.hook import SafeCheckpointHook
+from retina_plugin.engine.checkpoints.hook import checkpoint_hooks
 from retina_plugin.engine.parts import hooks_of
 
 # Over NCCL, ranks compare notes this often, and read the answer the next time, when it is there.
@@ -45,7 +45,7 @@ class InterruptHook(Hook):
         self._answer: Callable[[], int] = lambda: 0
 
     def before_train(self, runner: Runner) -> None:
-        self._active = bool(hooks_of(runner, SafeCheckpointHook))
+        self._active = bool(checkpoint_hooks(runner))
         if not self._active or threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -102,7 +102,7 @@ class InterruptHook(Hook):
         return answer()
 
     def _stop(self, runner: Runner, step: int, number: int) -> None:
-        path = hooks_of(runner, SafeCheckpointHook)[0].save(runner, runner.epoch, step)
+        path = checkpoint_hooks(runner)[0].save(runner, runner.epoch, step)
         runner.logger.info(
             f'Stopped by {signal.Signals(number).name} after step {step}, and saved {path}. '
             'Add --resume to carry on.'

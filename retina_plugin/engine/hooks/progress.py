@@ -1,6 +1,7 @@
 """A progress bar on the console, in place of MMEngine's line every few steps."""
 
 import logging
+import sys
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from mmengine.runner import Runner
 from tqdm import tqdm
 
 from retina_plugin.compat.late_scalars import when_read
+from retina_plugin.engine.console import is_watched
 from retina_plugin.progress import progress
 
 _LAYOUT = '{l_bar}{bar}| {n}/{total}, {remaining} left{postfix}'
@@ -44,8 +46,10 @@ class ProgressHook(Hook):
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
+        if not is_watched(sys.stderr):  # The console has a line for each logged step.
+            return
         when_read(runner.message_hub, partial(self._note_loss, runner.message_hub))
-        note = f'epoch {runner.epoch + 1}/{runner.max_epochs}, ' * (runner.max_epochs > 1)
+        note = f'epoch {runner.epoch + 1}/{runner.max_epochs}, ' if runner.max_epochs > 1 else ''
         self._show('Training', runner.iter + 1, runner.max_iters, note + self._loss)
 
     def _note_loss(self, hub: Any) -> None:

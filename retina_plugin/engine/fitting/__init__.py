@@ -1,0 +1,1 @@
+"""Choosing the precision, the batch and the workers that suit the machine."""

@@ -1,0 +1,125 @@
+"""Trying training steps on a copy of the model, in one process alone."""
+
+import copy
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.dataset import pseudo_collate
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+
+from retina_plugin.compat.process_state import kept_state
+from retina_plugin.compat.training import without_other_ranks
+from retina_plugin.engine.fitting.card import Card
+from retina_plugin.engine.seeded_batches import seed_host
+
+# The loss scaler starts at 2 ** 16 and backs off, so an overflow there alone is no fault.
+_LOSS_SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0)
+_LOSS_TOLERANCE = 0.05
+_LEAST_COSINE = 0.9  # Between the two gradients.
+_BOXES = 100  # In each made-up image.
+_LATER_COPIES = 3  # Of the trained weights: the optimiser's two moments, and DDP's buckets.
+
+
+class Trial:
+    """It changes neither the model that it is given nor the random number generators."""
+
+    def __init__(self, model: nn.Module, card: Card) -> None:
+        self.model: Any = copy.deepcopy(model).to(card.device)
+        self.model.train()
+        self.card = card
+        self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+
+    def float16_problem(self, samples: Sequence[dict[str, Any]]) -> str | None:
+        """How float16 departs from float32 on this batch, if it does."""
+        try:
+            true_loss, true_gradient = self._loss_and_gradient(samples, 'float32')
+        except torch.OutOfMemoryError:  # Then float32 is no way out.
+            return None
+        if not (math.isfinite(true_loss) and true_gradient.isfinite().all()):
+            return None  # The first step says what is wrong.
+        for scale in _LOSS_SCALES:
+            loss, gradient = self._loss_and_gradient(samples, 'float16', scale)
+            if not math.isfinite(loss):
+                return 'its loss is not finite'
+            if gradient.isfinite().all():
+                break
+        else:
+            return 'its gradient is not finite at any loss scale'
+        if not math.isclose(loss, true_loss, rel_tol=_LOSS_TOLERANCE):
+            return f'its loss is {loss:.4g}, against {true_loss:.4g}'
+        cosine = float(torch.cosine_similarity(gradient, true_gradient, dim=0))
+        if true_gradient.any() and cosine < _LEAST_COSINE:
+            return f'its gradient points another way (cosine {cosine:.2f})'
+        return None
+
+    def largest_batch(self, shape: tuple[int, int], precision: str, most: int, share: float) -> int:
+        """The most images of this shape, from 1 to `most`, that train in that share of the card."""
+        fits = partial(self._fits, shape=shape, precision=precision, share=share)
+        if most == 1 or fits(most):
+            return most
+        known_to_fit = 1
+        known_too_large = most
+        while known_too_large - known_to_fit > 1:
+            middle = (known_to_fit + known_too_large) // 2
+            if fits(middle):
+                known_to_fit = middle
+            else:
+                known_too_large = middle
+        return known_to_fit
+
+    def _fits(self, batch_size: int, shape: tuple[int, int], precision: str, share: float) -> bool:
+        samples = [_made_up_sample(*shape) for _ in range(batch_size)]
+        self.model.zero_grad()
+        self.card.tidy()
+        room = share * self.card.usable_memory()
+        try:
+            # Measured, as some drivers spill into the host's memory and never run out.
+            peak = self.card.peak_memory(partial(self._step, samples, precision))
+        except torch.OutOfMemoryError:
+            return False
+        later = _LATER_COPIES * sum(weight.nbytes for weight in self._weights)
+        return peak + later <= room
+
+    def _loss_and_gradient(
+        self, samples: Sequence[dict[str, Any]], precision: str, scale: float = 1.0
+    ) -> tuple[float, Tensor]:
+        self.model.zero_grad()
+        loss = self._step(copy.deepcopy(samples), precision, scale)
+        parts = [
+            torch.zeros_like(weight) if weight.grad is None else weight.grad
+            for weight in self._weights
+        ]
+        return loss, torch.cat([part.flatten() for part in parts]) / scale
+
+    def _step(self, samples: Sequence[dict[str, Any]], precision: str, scale: float = 1.0) -> float:
+        # A rank that ran out of memory would leave the others waiting in the loss's all-reduce.
+        with kept_state(), without_other_ranks():
+            seed_host(0)  # Dropout and sampling must draw the same in both precisions.
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed(0)
+            casts = precision != 'float32'
+            dtype = getattr(torch, precision) if casts else None
+            with torch.autocast(self.card.device, dtype, enabled=casts):
+                batch = self.model.data_preprocessor(pseudo_collate(samples), training=True)
+                loss, _ = self.model.parse_losses(self.model(**batch, mode='loss'))
+            (loss * scale).backward()
+        return float(loss.detach())
+
+
+def _made_up_sample(height: int, width: int) -> dict[str, Any]:
+    """A grey image with a crowd of boxes, as `PackDetInputs` would give it."""
+    extent = torch.tensor([width, height]) / 2
+    places = torch.linspace(0, 1, _BOXES)[:, None]
+    corners = places * extent
+    sizes = (0.1 + 0.9 * places.flip(0)) * extent
+    sample = DetDataSample(metainfo=dict(img_shape=(height, width), ori_shape=(height, width)))
+    sample.gt_instances = InstanceData(
+        bboxes=torch.cat([corners, corners + sizes], dim=1),
+        labels=torch.zeros(_BOXES, dtype=torch.long),
+    )
+    return dict(inputs=torch.full((3, height, width), 127, dtype=torch.uint8), data_samples=sample)
