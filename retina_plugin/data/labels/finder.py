@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, reduce
 from pathlib import Path
 
-from retina_plugin.data.labels.layout import Source, is_image, split_named, walk, words
+from retina_plugin.data.labels.layout import Source, is_image, split_named, words
 from retina_plugin.data.labels.listings import IMAGE_WORDS, Listings, fold
 from retina_plugin.data.labels.uploads import without_prefix
 from retina_plugin.errors import UserError
+from retina_plugin.runtime.inputs import walk
 
 _SAMPLE = 200  # Names by which the folder is chosen.
 _SEARCHES_AROUND = 10  # Each looks at every file nearby, and a few make the point.

@@ -8,7 +8,7 @@ from typing import Any
 
 from retina_plugin.data.labels.drafts import Draft
 from retina_plugin.data.labels.finder import ImageFinder
-from retina_plugin.data.labels.layout import Source, first_bytes, is_image, split_named, walk
+from retina_plugin.data.labels.layout import Source, first_bytes, is_image, split_named
 from retina_plugin.data.labels.readers import yolo_settings
 from retina_plugin.data.labels.readers.yolo_labels import read_split
 from retina_plugin.data.labels.readers.yolo_pairs import (
@@ -21,6 +21,7 @@ from retina_plugin.data.labels.readers.yolo_pairs import (
 from retina_plugin.data.labels.readers.yolo_settings import NAME_FILES, locate
 from retina_plugin.data.labels.text import MODEL_LABELLED, read_lines
 from retina_plugin.errors import UserError
+from retina_plugin.runtime.inputs import walk
 
 DESCRIPTION = 'a YOLO YAML file with names and train, a Darknet .data file, or classes.txt'
 SUFFIXES = ('.yaml', '.yml', '.data')
