@@ -51,7 +51,11 @@ class _Lines(_Bar):
 
 
 def progress(
-    what: str, items: Iterable | None = None, total: int | None = None, **style: Any
+    what: str,
+    items: Iterable | None = None,
+    total: int | None = None,
+    hidden: bool = False,
+    **style: Any,
 ) -> tqdm:
     """Count through `items`, or through calls of `update`, on the first rank's stderr."""
     is_watched = sys.stderr.isatty() or 'ipykernel' in sys.modules
@@ -65,7 +69,7 @@ def progress(
         miniters=1,
         mininterval=0.2,
         gui=not is_watched,  # tqdm then leaves all writing to the subclass.
-        disable=os.environ.get('RANK', '0') != '0',
+        disable=hidden or os.environ.get('RANK', '0') != '0',
         **style,
     )
 

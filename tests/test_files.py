@@ -1,10 +1,12 @@
 """No command replaces a file that it did not write, or one that it reads."""
 
+import shutil
+
 import pytest
 
 from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write, fitted
-from retina_plugin.outputs import OutputFolder, Outputs, recorded
+from retina_plugin.outputs import Outputs, recorded
 
 
 def write(path, text):
@@ -69,10 +71,10 @@ def test_an_input_is_refused_under_any_name(tmp_path, names):
     assert texts(tmp_path / 'out') == ['first', 'first']
 
 
-def staged(folder, text, names, declared=('crops/',)):
-    with OutputFolder(folder, 'predict', declared) as staging:
-        for each in names:
-            write(staging / each, text)
+def staged(folder, text, names):
+    for name in names:
+        write(folder / '.job' / name, text)
+    Outputs(folder, 'predict').move_in(folder / '.job', {name: name for name in names})
 
 
 def test_files_named_during_the_work(tmp_path):
@@ -109,34 +111,42 @@ def test_a_file_that_the_user_named_outlasts_a_run_under_another_name(tmp_path):
     assert texts(tmp_path) == ['float', 'int8']
 
 
-@pytest.mark.parametrize('kind', [Outputs, OutputFolder])
-def test_an_interrupted_run_changes_nothing(tmp_path, kind):
+def test_an_interrupted_run_changes_nothing(tmp_path):
     command(tmp_path, 'first')
     write(tmp_path / 'drawn/b.jpg', 'retouched')
     before, names = texts(tmp_path), ['a.json', 'drawn/b.jpg', 'new.csv']
-    with pytest.raises(KeyboardInterrupt), kind(tmp_path, 'predict', names) as entered:
+    with pytest.raises(KeyboardInterrupt), Outputs(tmp_path, 'predict', names):
         for name in names:
-            write(getattr(entered, 'folder', entered) / name, 'second')
+            write(tmp_path / name, 'second')
         raise KeyboardInterrupt
     assert texts(tmp_path) == before and not list(tmp_path.glob('earlier_*'))
     command(tmp_path, 'third')
     assert texts(tmp_path) == ['retouched', 'third', 'third']
 
 
-def test_a_killed_run_changes_nothing_and_is_cleared_away(tmp_path, monkeypatch):
-    staged(tmp_path, 'first', ['crops/0.jpg'])
-    with monkeypatch.context() as patch:
-        patch.setattr('os.getpid', lambda: 1)
-        write(OutputFolder(tmp_path, 'predict', []).__enter__() / 'crops/0.jpg', 'killed')
-    assert (tmp_path / 'crops/0.jpg').read_text() == 'first'
-    staged(tmp_path, 'third', ['crops/1.jpg'])
-    assert texts(tmp_path) == ['third']
+def test_moving_in_goes_on_after_a_failure(tmp_path, monkeypatch):
+    staged(tmp_path, 'first', ['a.json', 'b.json', 'stale.json'])
+    move = shutil.move
+
+    def refuse_b(source, target):
+        if target.name == 'b.json':
+            raise PermissionError('It is open')
+        return move(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match='Close any program'):
+        patch.setattr(shutil, 'move', refuse_b)
+        staged(tmp_path, 'second', ['a.json', 'b.json'])
+    files = {'a.json': 'a.json', 'b.json': 'b.json'}
+    Outputs(tmp_path, 'predict').move_in(tmp_path / '.job', files)
+    assert texts(tmp_path) == ['second', 'second'] and recorded(tmp_path, 'predict').keys() == {
+        *files
+    }
 
 
 def test_a_file_where_a_subfolder_goes_is_refused_before_the_work(tmp_path):
     write(tmp_path / 'crops', 'mine')
     with pytest.raises(UserError, match='crops is in the way'):
-        OutputFolder(tmp_path, 'predict', ['crops/']).__enter__()
+        Outputs(tmp_path, 'predict', ['crops/']).check()
 
 
 @pytest.mark.parametrize('stem', ['a' * 254, 'é' * 127, '鳥' * 82, '🐟' * 63])

@@ -52,8 +52,8 @@ class Viewer:
     batch_size: int = 1
     confident: Thresholds = math.inf
 
-    def __call__(self, images: Iterable[Raster | ZoomedPart]) -> Iterator[Sight]:
-        views = map(View, images, itertools.repeat(self.rule))
+    def __call__(self, images: Iterable[Raster | ZoomedPart | View]) -> Iterator[Sight]:
+        views = map(self._view, images)
         while batch := list(itertools.islice(views, self.batch_size)):
             # Padding an image to its neighbour's size would change the scores near its edges.
             by_size = defaultdict(list)
@@ -64,6 +64,9 @@ class Viewer:
             for some in by_size.values():
                 found.update(zip(some, self.network([v.pixels for v in some], self.decoding)))
             yield from (self._sight(view, found.get(view, Boxes.none())) for view in batch)
+
+    def _view(self, image: Raster | ZoomedPart | View) -> View:
+        return image if isinstance(image, View) else View(image, self.rule)
 
     def _sight(self, view: View, found: Boxes) -> Sight:
         settings = self.network.settings

@@ -14,7 +14,7 @@ from retina_plugin import Detections, Detector
 from retina_plugin.commands.cli import main
 from retina_plugin.data.labels.loading import load_data
 from retina_plugin.data.samples.dataset import RetinaDataset
-from retina_plugin.toolkit.predict import batch_job
+from retina_plugin.toolkit.predict import reading
 from retina_plugin.toolkit.predict.pictures import folder_names
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
@@ -244,25 +244,30 @@ def test_an_input_among_the_crops_is_left_alone(tmp_path, predict, capsys):
     assert 'is an input' in capsys.readouterr().err
 
 
-def test_only_a_batch_is_held_in_memory(tmp_path, predict, monkeypatch):
-    for number in range(12):
+def test_only_a_few_images_are_held_in_memory(tmp_path, predict, monkeypatch):
+    for number in range(30):
         save_picture(tmp_path / 'in' / f'{number}.jpg')
-    made, alive, real = (
-        {'image': [], 'backdrop': []},
-        {'image': [], 'backdrop': []},
-        batch_job.backdrop,
-    )
+    monkeypatch.setattr('os.cpu_count', lambda: 1)
+    images, backdrops = weakref.WeakSet(), weakref.WeakValueDictionary()
+    held, real = [], reading.backdrop
 
-    def watched(image, *args):
-        picture = real(image, *args)
-        for name, value in dict(image=image, backdrop=picture).items():
-            alive[name].append(sum(ref() is not None for ref in made[name]))
-            made[name].append(weakref.ref(value))
+    def watched(image, **limits):
+        picture = real(image, **limits)
+        held.append((len(images), len(backdrops)))
+        images.add(image)
+        backdrops[len(held)] = picture
         return picture
 
-    monkeypatch.setattr(batch_job, 'backdrop', watched)
+    monkeypatch.setattr(reading, 'backdrop', watched)
     assert predict(tmp_path / 'in', '--batch-size', 2) == 0
-    assert alive['image'] == [0] * 12 and np.max(alive['backdrop']) <= 2
+    most_images, most_backdrops = np.max(held, axis=0)
+    assert len(held) == 30 and most_images == 0 and most_backdrops <= 9
+
+
+@pytest.mark.parametrize(('flags', 'width'), [([], 1600), (['--tile', 1600], 3200)])
+def test_a_large_photo_is_drawn_at_half_size_unless_it_is_tiled(tmp_path, predict, flags, width):
+    assert predict(save_picture(tmp_path / 'a.jpg', 0, 3200, 100), *flags) == 0
+    assert Image.open(tmp_path / 'out/drawn/a.jpg').width == width
 
 
 def test_pseudo_labels_can_be_trained_on(tmp_path, predict, tiny_config):

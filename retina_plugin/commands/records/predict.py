@@ -2,23 +2,21 @@
 
 from dataclasses import dataclass
 
-from retina_plugin.choices import LABEL_FORMATS
 from retina_plugin.commands.records.base import Command
-from retina_plugin.options import PATH, argument, one_of, option, several, switch, whole
-from retina_plugin.toolkit.predict.file_names import (
-    COCO_FILE,
-    COUNTS_FILE,
-    CSV_FILE,
-    GEOJSON_FILE,
-    LABELS,
-    TRACKS_FILE,
-)
+from retina_plugin.options import PATH, Kind, argument, several, switch
 from retina_plugin.toolkit.predict.options import Detecting
+from retina_plugin.toolkit.predict.wanted import Wanted
+
+_INPUT = Kind(
+    "a path, or a camera's number or address",
+    lambda given: str(given) if type(given) is int else PATH.clean(given),
+    PATH.parsing,
+)
 
 
 @dataclass(frozen=True)
-class Predict(Detecting, Command):
-    """Find objects in images and videos, and save the boxes and drawn pictures.
+class Predict(Wanted, Detecting, Command):
+    """Find objects in images, videos or a camera's frames, and save the boxes and drawn pictures.
 
     A file that can't be read is named in a warning, and counted in the result.
     """
@@ -26,19 +24,13 @@ class Predict(Detecting, Command):
     module = 'predict'
     words = ('checkpoint', 'inputs')
 
-    inputs: tuple[str, ...] = argument("Images, videos, folders, globs or 'demo'.", several(PATH))
-    out: str = argument('The folder that the outputs go in.', PATH, metavar='DIR')
-    csv: bool = switch(f'Also write {CSV_FILE}.')
-    coco: bool = switch(f'Also write {COCO_FILE}, a data set to train on.')
-    labels: str | None = option(
-        f'Also write a data set in {LABELS}/, to correct in a labelling tool.',
-        one_of(LABEL_FORMATS),
+    inputs: tuple[str, ...] = argument(
+        "Images, videos, folders, globs or 'demo'. Or a camera's number, or a stream's address.",
+        several(_INPUT),
     )
-    counts: bool = switch(f'Also write {COUNTS_FILE}.')
-    track: bool = switch(f"Number a video's objects, count each once, and write {TRACKS_FILE}.")
-    crops: bool = switch('Also save each detection as an image.')
-    geojson: bool = switch(f'Also write {GEOJSON_FILE}, for a map.')
-    frame_step: int = option("Look at a video's every Nth frame.", whole(), 1)
-    no_pictures: bool = switch('Draw nothing.')
-    hide_labels: bool = switch('Draw boxes without names and scores.')
-    font: str | None = option('A .ttf or .otf font for the labels.', PATH, metavar='FILE')
+    out: str = argument('The folder that the outputs go in.', PATH, metavar='DIR')
+    resume: bool = switch('Go on with the job that was stopped in that folder.')
+
+    @property
+    def needs_mmdetection(self) -> bool:
+        return not self.is_onnx

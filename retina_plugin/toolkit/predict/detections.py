@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import supervision
 
 NO_TRACK = -1  # As in supervision and trackers.
+UNSURE = 0.5  # A box is unsure from this share of its class's threshold up to the threshold.
 _CORNERS = ('x1', 'y1', 'x2', 'y2')
 _PRINTED = 10  # Rows.
 
@@ -38,7 +39,7 @@ class Detections(Boxes):
         unsure: Other objects, which scored under their class's threshold but over half of it.
         source: The image as it was given, for `plot`, and `reader` turns it into pixels.
         track_ids: When tracking, (N,) int64 numbers of the objects, from 1. A box that came and
-            went within a frame has -1.
+            went within a frame, or that is a weak second box on an object, has -1.
     """
 
     classes: Sequence[str] = ()
@@ -99,7 +100,7 @@ class Detections(Boxes):
     def plot(
         self, image: ImageLike | None = None, *, hide_labels: bool = False, font: str | None = None
     ) -> Image.Image:
-        """The image with the boxes drawn, as `retina predict` draws it. A file is read again.
+        """The image with the boxes drawn, in `retina predict`'s style. A file is read again.
 
         Args:
             image: Needed for an array or a PIL image that went through `Detector.stream`.

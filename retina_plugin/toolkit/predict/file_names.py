@@ -12,3 +12,8 @@ TRACKS_FILE = 'tracks.csv'
 DRAWN = 'drawn'
 CROPS = 'crops'
 LABELS = 'labels'
+
+# A job's own, until it has finished.
+UNFINISHED = 'unfinished'
+JOURNAL_FILE = 'journal.jsonl'
+LABEL_IMAGES = 'label_images'

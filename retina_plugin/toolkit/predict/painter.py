@@ -13,7 +13,10 @@ from retina_plugin.fonts import DEFAULT_FONT, covers, font_for, shortened
 from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.images.raster import Raster
 
-MIN_SIDE, MAX_SIDE = 768, 4096  # Of a picture's longer side.
+# Of a picture's longer side.
+MIN_SIDE = 768
+MAX_SIDE = 4096
+_MAX_PHOTO_SIDE = 3000
 _CELL = 2  # Pixels a side in the maps of where there is room for a label.
 # Bright enough for black text, and unlike one another.
 _COLOURS = ('#ff6e9c', '#76ff03', '#00e5ff', '#ffd600', '#ff9100', '#b9a0ff', '#ffffff', '#1de9b6')
@@ -21,10 +24,24 @@ _COLOURS = ('#ff6e9c', '#76ff03', '#00e5ff', '#ffd600', '#ff9100', '#b9a0ff', '#
 Rectangle = tuple[int, int, int, int]
 
 
-def backdrop(image: Raster, min_side: int = MIN_SIDE) -> Image.Image:
+def backdrop(image: Raster, min_side: int = MIN_SIDE, max_side: int = MAX_SIDE) -> Image.Image:
     """An image, enlarged so that labels fit or reduced so that viewers open it."""
-    pixels, scale = image.overview(MAX_SIDE), max(min_side / max(image.size), 1)
-    return Image.fromarray(cv2.resize(pixels, None, None, scale, scale, cv2.INTER_CUBIC))
+    pixels = image.overview(max_side)
+    scale = min_side / max(image.size)
+    if scale > 1:
+        pixels = cv2.resize(pixels, None, None, scale, scale, cv2.INTER_CUBIC)
+    return Image.fromarray(pixels)
+
+
+def photo_side(size: tuple[int, int]) -> int:
+    """The longer side at which to draw an image that the model saw whole, and so far smaller.
+
+    At full size, drawing a camera's photo takes longer than decoding it. Halving is quickest.
+    """
+    side = max(size)
+    while side > _MAX_PHOTO_SIDE:
+        side //= 2
+    return side
 
 
 class Painter:
@@ -87,8 +104,9 @@ class Painter:
         numbers = [0] * len(found) if ids is None else ids.tolist()
         rows = zip(boxes.tolist(), found.scores.tolist(), found.labels.tolist(), numbers)
         for box, score, label, number in rows:
-            words = [str(number)] * (number > 0)
-            words += [f'{self._names[label]} {score:.2f}'] * (not self.hide_labels)
+            words = [str(number)] if number > 0 else []
+            if not self.hide_labels:
+                words.append(f'{self._names[label]} {score:.2f}')
             if not words:
                 continue
             text, font = ': '.join(words), _font(self._fonts[label], points)

@@ -1,104 +1,133 @@
-"""The image files that predicting writes: drawn pictures and videos, and crops."""
+"""The image files that predicting writes: drawn pictures and videos, and crops.
+
+Each is encoded from bare pixels, so none carries its original's tags, such as a GPS position.
+"""
 
 import re
 import unicodedata
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from retina_plugin.files import atomic_write, fitted
+from retina_plugin.files import fitted, new_file
+from retina_plugin.runtime.images.raster import Raster
 from retina_plugin.toolkit.predict.inputs import Input
 from retina_plugin.toolkit.predict.painter import Painter
-from retina_plugin.toolkit.predict.writers import Prediction, Writer
-from retina_plugin.toolkit.video.files import is_video, video_writer
+from retina_plugin.toolkit.predict.prediction import Prediction
+from retina_plugin.toolkit.video.files import video_writer
+from retina_plugin.toolkit.video.frames import Frame
 
 _JPEG = ('.jpg', '.jpeg')
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*]|^[. ]|[. ]$')
 _DEVICE = re.compile(r'(con|prn|aux|nul|com\d|lpt\d) *(\.|$)', re.IGNORECASE)  # On Windows.
 
 
-def drawn_names(inputs: Sequence[Input]) -> dict[str, str]:
-    """A JPEG, PNG or MP4 keeps its name. Another gets a suffix added, until the name is free.
+class Drawings:
+    """Each image or video with its boxes, in `folder`. Only the video needs its calls in order.
 
-    An animation or a TIFF of several pages has no entry, as each frame is drawn by itself.
+    A JPEG, PNG or MP4 keeps its name. Another gets a suffix added, until the name is free. Each
+    frame of an animation or page of a TIFF is drawn by itself.
     """
-    taken, names = {each.name for each in inputs}, {}
-    for each in inputs:
-        name, video = each.name, is_video(each.name)
-        if each.has_frames and not video:
-            continue
-        if not name.lower().endswith((*_JPEG, '.png', '.mp4')):
-            name = _free(name, '.mp4' if video else '.jpg', taken)
-            taken.add(name)
-        names[each.name] = name
-    return names
+
+    def __init__(self, folder: Path, sources: Sequence[Input], painter: Painter) -> None:
+        self._folder = folder
+        self._painter = painter
+        self._taken = {source.name for source in sources}
+        self._renamed: dict[str, str] = {}
+        for source in _drawn_whole(sources):
+            if not source.name.lower().endswith((*_JPEG, '.png', '.mp4')):
+                name = _free(source.name, '.mp4' if source.is_video else '.jpg', self._taken)
+                self._renamed[source.name] = name
+                self._taken.add(name)
+        self._video = ExitStack()
+        self._video_of: Input | None = None
+        self._write_frame: Callable[[Image.Image, Frame], None]
+
+    def names(self, sources: Sequence[Input]) -> Iterator[str]:
+        """The file in `folder` of each of these that is drawn as one file."""
+        return map(self._name, _drawn_whole(sources))
+
+    def draw(self, prediction: Prediction, backdrop: Image.Image) -> Image.Image:
+        found = prediction.found
+        in_video = prediction.source.is_video
+        return self._painter.draw(backdrop, found, prediction.size, in_video, found.track_ids)
+
+    def save_still(self, prediction: Prediction, backdrop: Image.Image) -> Path:
+        source = prediction.source
+        if prediction.frame:
+            name = _free(source.name, f'_{prediction.frame.number:06}.jpg', self._taken)
+        else:
+            name = self._name(source)
+        save_picture(self.draw(prediction, backdrop), self._folder / name, quality=90)
+        return self._folder / name
+
+    def add_frame(self, prediction: Prediction, drawn: Image.Image) -> None:
+        """Add to the open video, or start that of the frame's file."""
+        assert prediction.frame
+        if self._video_of is None:
+            path = self._folder / self._name(prediction.source)
+            self._write_frame = self._video.enter_context(video_writer(path, drawn.size))
+            self._video_of = prediction.source
+        try:
+            self._write_frame(drawn, prediction.frame)
+        except OSError:
+            with self._video:  # The writer names the cause, and removes what it has written.
+                raise
+
+    def end_video(self, unless_of: Input | None = None) -> None:
+        if self._video_of != unless_of:
+            self._video_of = None
+            self._video.close()
+
+    def _name(self, source: Input) -> str:
+        return self._renamed.get(source.name, source.name)
+
+
+def _drawn_whole(sources: Sequence[Input]) -> Iterator[Input]:
+    return (source for source in sources if source.is_video or not source.has_frames)
 
 
 def _free(name: str, suffix: str, taken: Container[str]) -> str:
-    while (name := fitted(name, suffix)) in taken:
-        pass
+    name = fitted(name, suffix)
+    while name in taken:
+        name = fitted(name, suffix)
     return name
 
 
-@contextmanager
-def drawn_writer(folder: Path, names: Mapping[str, str], painter: Painter) -> Iterator[Writer]:
-    """Each image or video with its boxes, under its entry in `names`."""
-    taken = set(names.values())
-    playing: Input | None = None
-    add_frame: Callable[..., None]
-    with ExitStack() as video:
-
-        def write(prediction: Prediction) -> None:
-            nonlocal playing, add_frame
-            source, frame = prediction.source, prediction.frame
-            assert prediction.backdrop is not None
-            moving = frame if is_video(source.name) else None
-            found = prediction.found
-            picture = painter.draw(
-                prediction.backdrop, found, prediction.size, bool(moving), found.track_ids
-            )
-            if frame and not moving:
-                path = folder / _free(source.name, f'_{frame.number:06}.jpg', taken)
-            else:
-                path = folder / names[source.name]
-            if source != playing:
-                video.close()
-            if moving is None:
-                with atomic_write(path) as file:
-                    _save(picture, file, path.suffix, quality=90)
-                return
-            if source != playing:
-                playing, add_frame = source, video.enter_context(video_writer(path, picture.size))
-            add_frame(picture, moving)
-
-        yield write
-
-
-@contextmanager
-def crop_writer(folder: Path, classes: Sequence[str]) -> Iterator[Writer]:
+def save_crops(
+    folder: Path, class_folders: Sequence[str], prediction: Prediction, pixels: Raster
+) -> list[Path]:
     """Each detection's pixels, as CLASS/IMAGE_NUMBER.jpg in `folder`."""
-    folders = folder_names(classes)
+    source = prediction.source
+    found = prediction.found
+    suffix = '.jpg' if source.is_video or source.name.lower().endswith(_JPEG) else '.png'
+    frame = f'_{prediction.frame.number:06}' if prediction.frame else ''
+    size = np.array(prediction.size)
+    boxes = found.boxes.astype(float).round(2)  # As in predictions.json.
+    starts = np.floor(boxes[:, :2]).clip(0, size - 1).astype(int)
+    ends = np.ceil(boxes[:, 2:]).clip(starts + 1, size).astype(int)
+    paths = []
+    for row in np.argsort(starts[:, 1]):  # From the top, as a large file is stored.
+        x1, y1 = starts[row].tolist()
+        x2, y2 = ends[row].tolist()
+        name = fitted(source.name, f'{frame}_{row}{suffix}')
+        path = folder / class_folders[found.labels[row]] / name
+        save_picture(Image.fromarray(pixels[y1:y2, x1:x2]), path, quality=95)
+        paths.append(path)
+    return paths
 
-    def write(prediction: Prediction) -> None:
-        name, frame, found = prediction.source.name, prediction.frame, prediction.found
-        suffix = '.jpg' if is_video(name) or name.lower().endswith(_JPEG) else '.png'
-        number = f'_{frame.number:06}' if frame else ''
-        size = np.array(prediction.size)
-        boxes = found.boxes.astype(float).round(2)  # As in predictions.json.
-        starts = np.floor(boxes[:, :2]).clip(0, size - 1).astype(int)
-        ends = np.ceil(boxes[:, 2:]).clip(starts + 1, size).astype(int)
-        for row in np.argsort(starts[:, 1]):  # From the top, as a large file is stored.
-            (x1, y1), (x2, y2) = starts[row].tolist(), ends[row].tolist()
-            path = folder / folders[found.labels[row]] / fitted(name, f'{number}_{row}{suffix}')
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open(path, 'wb') as file:  # Waiting for the disk after each would be slow.
-                _save(Image.fromarray(prediction.pixels[y1:y2, x1:x2]), file, suffix, quality=95)
 
-    yield write
+def save_picture(picture: Image.Image, path: Path, quality: int) -> None:
+    """As a JPEG of that quality or as a PNG, going by the path's suffix."""
+    with new_file(path) as file:
+        if path.suffix.lower() in _JPEG:
+            # Subsampling would smear thin lines.
+            picture.save(file, 'JPEG', quality=quality, subsampling=0)
+        else:
+            picture.save(file, 'PNG', compress_level=1)
 
 
 def safe_name(text: str) -> str:
@@ -109,7 +138,8 @@ def safe_name(text: str) -> str:
 
 def folder_names(classes: Sequence[str]) -> list[str]:
     """A folder name for each class that is its own, and is allowed on every system."""
-    names, taken = [], set()
+    names = []
+    taken = set()
     for label, text in enumerate(classes):
         name = safe_name(unicodedata.normalize('NFC', text)[:50])
         while name.casefold() in taken:
@@ -117,10 +147,3 @@ def folder_names(classes: Sequence[str]) -> list[str]:
         taken.add(name.casefold())
         names.append(name)
     return names
-
-
-def _save(picture: Image.Image, file: BinaryIO, suffix: str, quality: int) -> None:
-    if suffix.lower() in _JPEG:
-        picture.save(file, 'JPEG', quality=quality, subsampling=0)  # Subsampling smears thin lines.
-    else:
-        picture.save(file, 'PNG', compress_level=1)

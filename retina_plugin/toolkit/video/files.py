@@ -17,16 +17,8 @@ from retina_plugin.progress import progress
 from retina_plugin.toolkit.video.frames import Damage, Frame
 from retina_plugin.toolkit.video.stream import timed_frames
 
-VIDEO_SUFFIXES = (
-    *('.mp4', '.m4v', '.mov', '.mkv', '.webm', '.avi', '.wmv', '.asf'),
-    *('.mpg', '.mpeg', '.ts', '.mts', '.m2ts', '.flv', '.3gp', '.ogv'),
-)
 _TICK = Fraction(1, 90_000)  # Seconds. MPEG's clock, which the usual frame rates divide.
 _USUAL_RATE = 25  # Frames a second, for a file that states none.
-
-
-def is_video(name: str) -> bool:
-    return name.lower().endswith(VIDEO_SUFFIXES)
 
 
 def read_frames(path: str, step: int = 1) -> Iterator[tuple[Frame, np.ndarray]]:

@@ -187,22 +187,28 @@ def test_the_labels_of_a_converted_image_fit_its_original(model, tmp_path, forma
     assert split.images.path.tolist() == [original] and len(split.boxes.label)
 
 
-def test_a_large_tiff_is_copied_a_stripe_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, '_STRIPE', 20_000)
-    tifffile.imwrite(
-        path := str(tmp_path / 'map.tif'), pixels := picture(0, 1024, 1024), tile=(64, 64)
-    )
+def test_an_image_too_large_to_show_is_copied_a_tile_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, '_TILE', 64)
+    monkeypatch.setattr(copies, 'SHOWN_PIXELS', 1000)
+    path, pixels = str(tmp_path / 'map.tif'), picture(0, 1000, 1010)
+    tifffile.imwrite(path, pixels, tile=(64, 64), description='Taken at 51.5 N')
     raster = open_raster(path)
     tracemalloc.start()
-    copy, _ = copies.save_copy(path, raster, tmp_path / 'copy')
+    copy = copies.save_copy(path, raster, tmp_path / 'copy')
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < pixels.nbytes / 3
+    assert peak < pixels.nbytes / 3 and b'51.5 N' not in copy.read_bytes()
     np.testing.assert_array_equal(Image.open(copy), pixels)
-    monkeypatch.setattr(copies, 'SHOWN_PIXELS', 1000)
-    assert (
-        copies.save_copy(path, raster, tmp_path / 'copy')[0].read_bytes() == Path(path).read_bytes()
+
+
+def test_a_label_studio_task_scores_lower_the_less_sure_the_model_is(model, photos, tmp_path):
+    tasks = json.loads(
+        (predict(model, photos, tmp_path, 'label-studio') / 'tasks.json').read_bytes()
     )
+    doubts = [float(row[1]) for row in table(tmp_path / 'uncertainty.csv')[1:]]
+    scores = [task['predictions'][0]['score'] for task in tasks]
+    assert scores == pytest.approx([1 / (1 + doubt) for doubt in doubts], abs=1e-6)
+    assert scores == sorted(scores) and scores[0] < scores[-1] == 1
 
 
 def test_our_predictions_are_not_labels_once_label_studio_has_exported_them(
@@ -216,13 +222,53 @@ def test_our_predictions_are_not_labels_once_label_studio_has_exported_them(
     assert len(data.given['all']) == 1 and not data.model_labelled
 
 
-def test_labels_corrected_in_place_stay_whole(model, tmp_path):
+def test_labels_corrected_in_place_move_aside_whole_for_the_next_round(model, tmp_path, capsys):
     save_picture(tmp_path / 'a.jpg')
     predict(model, tmp_path, tmp_path, 'voc')
     folder = predict(model, tmp_path, tmp_path, 'yolo')  # Nothing was corrected, so it is replaced.
-    assert list(read_back(folder)) == ['a.jpg'] and not (folder / 'JPEGImages').exists()
-    (folder / 'labels/train/a.txt').write_text('0 0.5 0.5 0.5 0.5\n')
-    with pytest.raises(UserError, match='a.txt is not as `retina predict` left it'):
-        predict(model, tmp_path, tmp_path, 'yolo')
-    save_predictions(model, tmp_path, tmp_path, no_pictures=True)
-    assert read_back(folder) == {'a.jpg': [('no', 30, 22.5, 90, 67.5)]}
+    first = read_back(folder)
+    assert list(first) == ['a.jpg'] and not (folder / 'JPEGImages').exists()
+    for round in (1, 2):
+        (folder / 'labels/train/a.txt').write_text(f'0 0.5 0.5 0.{round} 0.5\n')
+        save_predictions(model, tmp_path, tmp_path, no_pictures=True)  # It leaves labels alone.
+        assert read_back(predict(model, tmp_path, tmp_path, 'yolo')) == first
+        assert f'it is now {folder}_{round}.' in capsys.readouterr().err
+    assert_same(read_back(tmp_path / 'labels_1'), {'a.jpg': [('no', 54, 22.5, 66, 67.5)]})
+    assert_same(read_back(tmp_path / 'labels_2'), {'a.jpg': [('no', 48, 22.5, 72, 67.5)]})
+
+
+def test_label_studios_rounds_share_a_folder_and_each_export_keeps_its_images(model, tmp_path):
+    def submit(folder, name):
+        tasks = json.loads((folder / 'tasks.json').read_bytes())
+        done = [dict(task, annotations=task['predictions']) for task in tasks]
+        (folder / name).write_text(json.dumps(done))
+
+    def images_of(export):
+        [split] = load_data(export).given.values()
+        return {Path(path).name: Path(path).read_bytes() for path in split.images.path}
+
+    def card(name, seeds):
+        paths = [
+            save_picture(tmp_path / name / f'{stem}.jpg', seed) for stem, seed in seeds.items()
+        ]
+        return [Path(path).read_bytes() for path in paths]
+
+    a, b, c = card('first', dict(a=0, b=1, c=2))
+    folder = predict(model, tmp_path / 'first', tmp_path / 'out', 'label-studio')
+    submit(folder, 'round_1.json')
+    _, other_b, d = card('second', dict(a=0, b=3, d=4))
+    for _ in range(2):
+        predict(model, tmp_path / 'second', tmp_path / 'out', 'label-studio')
+    submit(folder, 'round_2.json')
+    assert images_of(folder / 'round_1.json') == {'a.jpg': a, 'b.jpg': b, 'c.jpg': c}
+    assert images_of(folder / 'round_2.json') == {'a.jpg': a, 'b_2.jpg': other_b, 'd.jpg': d}
+    assert len(list((folder / 'images').iterdir())) == 5
+
+
+def test_the_users_own_folder_of_labels_is_refused(model, tmp_path):
+    image = save_picture(tmp_path / 'a.jpg')
+    (tmp_path / 'labels').mkdir()
+    (tmp_path / 'labels/a.txt').write_text('mine')
+    with pytest.raises(UserError, match='labels is in the way'):
+        predict(model, image, tmp_path, 'yolo')
+    assert sorted(path.name for path in tmp_path.rglob('*')) == ['a.jpg', 'a.txt', 'labels']

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import sys
 
 import cv2
@@ -15,6 +16,7 @@ from retina_plugin.commands.cli import main
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.view import View
+from retina_plugin.toolkit.predict.journal import Journal
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 from retina_plugin.toolkit.video.files import video_writer
 from retina_plugin.toolkit.video.frames import Frame
@@ -172,6 +174,48 @@ def test_an_object_is_new_after_a_long_absence_but_not_after_low_scores(model, b
     assert ids_of(model, frames, fps=10) == [[1]] * 2 + [[]] * 20 + [[last]] * 2
 
 
+def pan_with(model, monkeypatch, second_box):
+    """The ids in a pan over 7 cats, where `second_box` adds a row beside the third from frame 3."""
+    squares = [(60 + 38 * place, 20 + 22 * place, CAT) for place in range(7)]
+    frames = [frame(*squares, camera=(6 * at, 0)) for at in range(10)]
+    numbers = itertools.count()
+
+    def network(_, views, __):
+        results = []
+        for pixels in views:
+            found = find_squares(pixels)
+            if next(numbers) >= 3:
+                x, y = found.boxes[found.boxes[:, 1] == 64][0, :2]
+                *box, score, label = second_box
+                boxes = np.r_[found.boxes, np.float32([np.add(box, [x, y, x, y])])]
+                scores = np.r_[found.scores, np.float32([score])]
+                found = Boxes(boxes, scores, np.r_[found.labels, label]).best_first()
+            results.append(found)
+        return results
+
+    monkeypatch.setattr(TorchNetwork, '__call__', network)
+    return list(Detector(model).stream(frames, track=True))
+
+
+@pytest.mark.parametrize(
+    ('second_box', 'objects'),
+    [
+        ((0, 0, 20, 8, 0.62, 0), 7),  # On a part of the object.
+        ((-8, -8, 28, 28, 0.62, 0), 7),  # Around it.
+        ((8, 0, 28, 20, 0.62, 0), 7),
+        ((5, 0, 25, 20, 0.35, 2), 7),  # Of another class.
+        ((8, 0, 28, 20, 0.88, 0), 8),  # A neighbour of which the model is as sure.
+        ((16, 0, 36, 20, 0.62, 0), 8),  # A faint one that it only touches.
+        ((5, 5, 12, 12, 0.35, 2), 8),  # Something small in front of it.
+    ],
+)
+def test_a_weak_second_box_on_an_object_is_no_new_object(model, monkeypatch, second_box, objects):
+    results = pan_with(model, monkeypatch, second_box)
+    assert len(results[-1]) == 8
+    assert {key for found in results for key in found.track_ids} - {-1} == {*range(1, objects + 1)}
+    assert [sorted(found.track_ids[:7].tolist()) for found in results] == [[*range(1, 8)]] * 10
+
+
 def test_one_sighting_counts_at_either_end_or_among_sparse_frames(tmp_path, model):
     frames = [frame((10, 10, CAT)), frame(), frame((150, 90, CAT)), frame(), frame((290, 170, CAT))]
     assert ids_of(model, frames) == [[1], [], [-1], [], [2]]
@@ -201,21 +245,30 @@ def test_ids_are_drawn_and_follow_their_boxes(tmp_path, model, hide_labels, monk
 
 
 def test_what_is_held_does_not_grow_with_the_video(tmp_path, model, monkeypatch):
-    kinds, held = ('Scene', 'BoTSORTTracklet', '_Object', 'Prediction'), []
-    cells = tracks_table._Object.cells
+    monkeypatch.setattr('os.cpu_count', lambda: 1)
+    held = {}
 
-    def counting(self):
-        if self.first['track_id'] in (8, 50):
-            gc.collect()
-            held.append(sum(type(each).__name__ in kinds for each in gc.get_objects()))
-        return cells(self)
+    def count_held(*kinds):
+        gc.collect()
+        held[kinds] = sum(type(thing).__name__ in kinds for thing in gc.get_objects())
 
-    monkeypatch.setattr(tracks_table._Object, 'cells', counting)
+    def add(journal, prediction, real=Journal.add):
+        if prediction.frame.number == 50:
+            count_held('Scene', 'BoTSORTTracklet', 'Prediction')
+        real(journal, prediction)
+
+    def cells(tracked, real=tracks_table._Object.cells):
+        if tracked.first['track_id'] == 50:
+            count_held('_Object', 'Prediction')
+        return real(tracked)
+
+    monkeypatch.setattr(Journal, 'add', add)
+    monkeypatch.setattr(tracks_table._Object, 'cells', cells)
     frames = [frame((at % 4 * 90, at % 8 // 4 * 150, CAT), plain=True) for at in range(60)]
     pages = save_frames(tmp_path / 'a.tif', frames)
     options = dict(track=True, no_pictures=True, batch_size=1)
     assert save_predictions(model, pages, tmp_path / 'out', **options).objects == {'cat': 60}
-    assert held[0] == held[1] > 0
+    assert len(held) == 2 and all(0 < count < 30 for count in held.values())
 
 
 def test_what_cannot_be_tracked_is_refused_before_any_work(tmp_path, model, monkeypatch):

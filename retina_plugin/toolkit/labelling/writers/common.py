@@ -18,6 +18,7 @@ class Labelled(NamedTuple):
     Attributes:
         size: Width and height.
         boxes: (N, 4) xyxy pixels, inside the image.
+        uncertainty: As in uncertainty.csv.
     """
 
     name: str
@@ -25,6 +26,7 @@ class Labelled(NamedTuple):
     boxes: np.ndarray
     labels: np.ndarray
     scores: np.ndarray
+    uncertainty: float
 
     @property
     def stem(self) -> str:

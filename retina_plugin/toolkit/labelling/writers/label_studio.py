@@ -9,13 +9,14 @@ from retina_plugin.data.labels.readers.label_studio_tasks import MODEL_VERSION
 from retina_plugin.toolkit.labelling.writers.common import Labelled, json_list, write_text, xml_text
 
 IMAGES = 'images'
+TASKS = 'tasks.json'
 
 _IMAGE, _LABEL = 'image', 'label'  # The tags' names, as in Label Studio's own template.
 
 
 def write(folder: Path, classes: Sequence[str], images: Sequence[Labelled]) -> None:
     """The images' addresses hold where `folder` is Label Studio's root for local files."""
-    write_text(folder / 'tasks.json', json_list(_task(image, classes) for image in images))
+    write_text(folder / TASKS, json_list(_task(image, classes) for image in images))
     write_text(folder / 'label_config.xml', [xml_text(_config(classes))])
 
 
@@ -31,7 +32,9 @@ def _task(image: Labelled, classes: Sequence[str]) -> dict:
         score = round(float(image.scores[at]), 4)
         regions.append(dict(id=f'box{at}', **about, **sized, value=value, score=score))
     url = f'/data/local-files/?d={quote(f"{IMAGES}/{image.name}")}'
-    return dict(data={_IMAGE: url}, predictions=[dict(model_version=MODEL_VERSION, result=regions)])
+    sureness = round(1 / (1 + image.uncertainty), 6)  # Label Studio takes a low score for doubt.
+    prediction = dict(model_version=MODEL_VERSION, score=sureness, result=regions)
+    return dict(data={_IMAGE: url}, predictions=[prediction])
 
 
 def _config(classes: Sequence[str]) -> Element:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from retina_plugin.toolkit.predict.writers import Prediction, Writer, csv_table
+from retina_plugin.toolkit.predict.prediction import Prediction, Writer
+from retina_plugin.toolkit.predict.writers import csv_table
 
 _COLUMNS = (
     *('file_name', 'track_id', 'class'),
@@ -25,7 +26,9 @@ class _Object:
     best: dict[str, float] = field(default_factory=dict)
 
     def add(self, row: dict[str, Any]) -> None:
-        self.last, name, score = row, row['category_name'], row['score']
+        self.last = row
+        name = row['category_name']
+        score = row['score']
         self.votes[name] = self.votes.get(name, 0) + score
         self.best[name] = max(self.best.get(name, 0), score)
 
@@ -46,14 +49,16 @@ def tracks_writer(path: Path, counts: Counter[str]) -> Iterator[Writer]:
 
     def keep_only(alive: Container[int]) -> None:
         gone = [objects.pop(key) for key in sorted(objects) if key not in alive]
-        extend(each.cells() for each in gone)
-        counts.update(each.name for each in gone)
+        extend(tracked.cells() for tracked in gone)
+        counts.update(tracked.name for tracked in gone)
 
     def write(prediction: Prediction) -> None:
         for row in prediction.rows():
-            if key := row.get('track_id'):
+            key = row.get('track_id')
+            if key:
                 objects.setdefault(key, _Object(row, row)).add(row)
         keep_only(prediction.alive)
 
     with csv_table(path, _COLUMNS) as extend:
         yield write
+        keep_only(())  # A job that was stopped ends with objects in sight.

@@ -1,0 +1,151 @@
+"""A job's results on disk as they come: a line of JSON for each image or frame.
+
+Every table is written from it, so a job that was resumed ends as one that never stopped.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from retina_plugin.files import writing
+from retina_plugin.toolkit.predict.detections import Detections
+from retina_plugin.toolkit.predict.exif import Shot
+from retina_plugin.toolkit.predict.inputs import Input
+from retina_plugin.toolkit.predict.prediction import Prediction
+from retina_plugin.toolkit.video.frames import Frame
+
+Entry = dict[str, Any]
+
+
+class Journal:
+    """Iterating gives the predictions in the order in which they were added."""
+
+    def __init__(self, path: Path, sources: Sequence[Input], classes: Sequence[str]) -> None:
+        self._path = path
+        self._sources = sources
+        self._classes = classes
+
+    def add(self, prediction: Prediction) -> None:
+        """Its `files` must have been written already."""
+        found = prediction.found
+        entry: Entry = dict(
+            input=prediction.source.number,
+            file_name=prediction.source.name,
+            size=prediction.size,
+            found=_boxes_as_json(found),
+            files=prediction.files,
+        )
+        if found.unsure is not None:
+            entry['unsure'] = _boxes_as_json(found.unsure)
+        if found.track_ids is not None:
+            entry.update(track_ids=found.track_ids.tolist(), alive=sorted(prediction.alive))
+        if prediction.frame:
+            entry['frame'] = asdict(prediction.frame)
+        if prediction.shot:
+            entry['shot'] = prediction.shot._asdict()
+        self._append(entry)
+
+    def add_damage(self, source: Input) -> None:
+        """Note that some or all of a file could not be read."""
+        self._append(dict(damaged=source.number))
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return (self._prediction(entry) for entry, _ in self._entries() if 'input' in entry)
+
+    def is_empty(self) -> bool:
+        return next(self.input_numbers(), None) is None
+
+    def damaged(self) -> set[int]:
+        """The numbers of the inputs that `add_damage` was given."""
+        return {entry['damaged'] for entry, _ in self._entries() if 'damaged' in entry}
+
+    def has_shots(self) -> bool:
+        """Whether any photo says when or where it was taken."""
+        return any('shot' in entry for entry, _ in self._entries())
+
+    def input_numbers(self) -> Iterator[int]:
+        """For each prediction, the number of its input."""
+        return (entry['input'] for entry, _ in self._entries() if 'input' in entry)
+
+    def file_names(self) -> Iterator[str]:
+        """Those of all the predictions' `files`."""
+        return (name for entry, _ in self._entries() for name in entry.get('files', ()))
+
+    def cut_to_whole_batches(self, batch_size: int) -> None:
+        """Drop what a stop left incomplete, and all after a picture that did not reach the disk.
+
+        The last digits of a score can depend on the rest of its batch, so batches are kept whole.
+        """
+        length = 0
+        predictions = (pair for pair in self._entries() if 'input' in pair[0])
+        for count, (entry, end) in enumerate(predictions, start=1):
+            if not all(self._is_saved(name, size) for name, size in entry['files'].items()):
+                break
+            if count % batch_size == 0:
+                length = end
+        if self._path.exists():
+            os.truncate(self._path, length)
+
+    def _is_saved(self, name: str, size: int) -> bool:
+        path = self._path.parent / name
+        return path.is_file() and path.stat().st_size == size
+
+    def _append(self, entry: Entry) -> None:
+        with writing(self._path), open(self._path, 'ab') as file:
+            file.write(json.dumps(entry).encode() + b'\n')
+
+    def _entries(self) -> Iterator[tuple[Entry, int]]:
+        """Each whole line, and the byte at which it ends. A kill may have cut the last short."""
+        if not self._path.exists():
+            return
+        end = 0
+        with open(self._path, 'rb') as file:
+            for line in file:
+                try:
+                    entry = json.loads(line)
+                except ValueError:
+                    return
+                end += len(line)
+                if line.endswith(b'\n'):
+                    yield entry, end
+
+    def _prediction(self, entry: Entry) -> Prediction:
+        found = self._boxes_of_json(entry['found'])
+        if 'unsure' in entry:
+            found = replace(found, unsure=self._boxes_of_json(entry['unsure']))
+        if 'track_ids' in entry:
+            found = replace(found, track_ids=np.array(entry['track_ids'], np.int64))
+        width, height = entry['size']
+        return Prediction(
+            source=self._sources[entry['input']],
+            size=(width, height),
+            found=found,
+            frame=Frame(**entry['frame']) if 'frame' in entry else None,
+            shot=Shot(**entry['shot']) if 'shot' in entry else None,
+            alive=frozenset(entry.get('alive', ())),
+            files=entry['files'],
+        )
+
+    def _boxes_of_json(self, values: Entry) -> Detections:
+        return Detections(
+            boxes=np.array(values['boxes'], np.float32).reshape(-1, 4),
+            scores=np.array(values['scores'], np.float32),
+            labels=np.array(values['labels'], np.int64),
+            classes=self._classes,
+            capped=values['capped'],
+        )
+
+
+def _boxes_as_json(found: Detections) -> Entry:
+    """With every digit, so that reading gives the same bits."""
+    return dict(
+        boxes=found.boxes.tolist(),
+        scores=found.scores.tolist(),
+        labels=found.labels.tolist(),
+        capped=bool(found.capped),
+    )
