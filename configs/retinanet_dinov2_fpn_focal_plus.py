@@ -1,5 +1,5 @@
-# The most accurate recipe: a second round for the default's model, given as --load-from, which
-# then predicts from three views of each image.
+# The most accurate recipe: a second round for the default's model, given as --load-from.
+# The model then predicts from three views of each image.
 _base_ = './retinanet_dinov2_fpn_focal.py'
 
 model = dict(type='MultiViewRetinaNet', mirrored_zooms=(0.8, 1.25))

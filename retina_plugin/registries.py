@@ -11,7 +11,7 @@ _IN_MMDETECTION = {
     'MODELS': ['models'],
     'TASK_UTILS': ['models'],
     'WEIGHT_INITIALIZERS': ['models'],
-    'DATASETS': ['data.samples.dataset', 'data.samples.tiled'],
+    'DATASETS': ['data.samples.dataset', 'data.samples.extra_views', 'data.samples.tiled'],
     'DATA_SAMPLERS': ['data.samples.rare_classes', 'data.samples.tiled'],
     'TRANSFORMS': ['data.samples.augment', 'data.samples.transforms'],
     'METRICS': ['evaluation.metric'],

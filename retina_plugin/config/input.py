@@ -10,30 +10,31 @@ from typing import Any
 
 from mmengine import Config, ConfigDict
 
-from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
+from retina_plugin.config.lookup import datasets_of, dicts_in, inner_datasets, type_name, unshared
 from retina_plugin.config.resizing import LOADERS, pipeline_for_testing, rule_of_pipeline
 from retina_plugin.config.zoo import switch_hooks
 from retina_plugin.data.samples import measures
 from retina_plugin.errors import UserError
-from retina_plugin.runtime.images.input import READING, Input
+from retina_plugin.runtime.images.input import READING, ExtraView, Input
 from retina_plugin.runtime.images.resizing import RESIZES
 
 _SIZE_KEYS = ('scale', 'img_scale', 'crop_size')
 _LEAST_TO_TRAIN = 64  # Batch norm needs more than one cell at stride 32.
+_VIEWS = 'ExtraViewsDataset'
 
 
 def input_of(cfg: Any, *, strict: bool = False) -> Input:
     """The input of a config, or of the one in a model file. `strict` is `rule_of_pipeline`'s.
 
-    What the test pipeline's loader says comes first: a user may write it there, and format 2 did.
+    What the test pipeline's loader says comes first: a user may write it there.
     """
     steps = pipeline_for_testing(cfg)
     loader: Any = next((step for step in steps if type_name(step) in LOADERS), {})
-    settled = cfg.get('model_input') or dict(size=cfg.get('image_size_flag'))  # Formats 1 and 2.
+    settled = cfg.get('model_input') or {}
     rule = rule_of_pipeline(steps, strict=strict)
     size = rule.longer_side if rule and settled.get('size') else None
     reading = {name: loader.get(name, settled.get(name)) for name in READING}
-    return Input(**reading, resize=rule, size=size)
+    return Input(**reading, resize=rule, size=size, views=settled.get('views') or ())
 
 
 def settle_for_training(cfg: Config, asked: Input) -> Input:
@@ -69,10 +70,13 @@ def _follow(cfg: Config, chosen: Input, stages: Sequence[str], unresized: int | 
     Args:
         unresized: The tile, if it is seen at the image's own resolution.
     """
-    cfg.model_input, reading = chosen.given(), chosen.given(READING)
+    cfg.model_input = chosen.given()
+    if chosen.views:
+        _use_own_loops(cfg, stages, 'A model with extra views')
+    reading = chosen.given(READING)
     if not reading:
         return input_of(cfg)
-    for stage in (each for each in stages if cfg.get(f'{each}_dataloader')):
+    for stage in (stage for stage in stages if cfg.get(f'{stage}_dataloader')):
         # Configs often share one dict between val and test.
         cfg[f'{stage}_dataloader'] = copy.deepcopy(cfg[f'{stage}_dataloader'])
         loader = cfg[f'{stage}_dataloader']
@@ -89,10 +93,62 @@ def _follow(cfg: Config, chosen: Input, stages: Sequence[str], unresized: int | 
             raise UserError(f"--tile can't follow {type_name(hook)}. Take it out of custom_hooks.")
         hook['switch_pipeline'] = _with_loader(hook['switch_pipeline'], chosen)
     cfg.tta_pipeline = None  # The config's own would read whole images.
-    for part in dicts_in(cfg.model) if chosen.tile else ():
-        if part.get('ignore_iof_thr') == -1:  # Or a sliver would be background.
-            part['ignore_iof_thr'] = 0.5
+    if chosen.tile:
+        _ignore_slivers(cfg)
     return input_of(cfg)
+
+
+def follow_views(cfg: Config, views: Sequence[ExtraView]) -> None:
+    """Make these the run's extra views, in place of any that it had.
+
+    Raises:
+        UserError: The config's loops or its training pipeline can't follow them.
+    """
+    chosen = input_of(cfg).changed(views=tuple(views))
+    is_wrapped = any(type_name(part) == _VIEWS for part in dicts_in(cfg.train_dataloader))
+    if not (chosen.views or is_wrapped or input_of(cfg).views):
+        return
+    cfg.model_input = chosen.given()
+    if chosen.views:
+        _use_own_loops(cfg, ('val', 'test'), 'A model with extra views')
+    is_trained = any(view.trained for view in chosen.views)
+    if is_trained and switch_hooks(cfg):
+        raise UserError("Extra views can't follow a hook that switches the training pipeline.")
+    cfg.train_dataloader = copy.deepcopy(cfg.train_dataloader)
+    dataset = cfg.train_dataloader.dataset
+    cfg.train_dataloader.dataset = _with_views(dataset, chosen if is_trained else None)
+    if is_trained:
+        _ignore_slivers(cfg)
+
+
+def _with_views(dataset: Any, chosen: Input | None) -> Any:
+    """A training set's config, with samples of this input's extra views, or with none."""
+    if type_name(dataset) == _VIEWS:
+        return _with_views(dataset['dataset'], chosen)
+    if 'datasets' in dataset:
+        parts = [_with_views(part, chosen) for part in dataset['datasets']]
+        return ConfigDict(dataset, datasets=parts)
+    if 'dataset' in dataset and type_name(dataset) != 'TiledDataset':
+        if chosen and not chosen.tile and 'pipeline' in dataset:
+            raise UserError(f"Extra views can't go through the pipeline of {type_name(dataset)}.")
+        return ConfigDict(dataset, dataset=_with_views(dataset['dataset'], chosen))
+    if chosen is None:
+        return dataset
+    steps = _with_loader(inner_datasets(dataset)[0]['pipeline'], chosen)
+    return ConfigDict(
+        type=_VIEWS,
+        dataset=dataset,
+        views=chosen.given()['views'],
+        resize=chosen.resize and chosen.resize.as_dict(),
+        view_pipeline=unshared(_at_own_resolution(steps, chosen.views[0].tile)),
+    )
+
+
+def _ignore_slivers(cfg: Config) -> None:
+    """What a window leaves of a box that it cuts would otherwise be background."""
+    for part in dicts_in(cfg.model):
+        if part.get('ignore_iof_thr') == -1:
+            part['ignore_iof_thr'] = 0.5
 
 
 def dataset_for(dataset: Any, chosen: Input, unresized: int | None = None) -> Any:
@@ -129,16 +185,26 @@ def _serve_tiles(cfg: Config, stage: str) -> None:
         loader.batch_sampler = None  # Windows are all of one shape.
         return
     loader.update(num_workers=0, persistent_workers=False)  # The loop reads the tiles itself.
-    name, loop = f'{stage.title()}Loop', cfg.get(f'{stage}_cfg') or {}
-    if type_name(loop) not in ('', name, f'Unpadded{name}'):
-        raise UserError(f'--tile needs Unpadded{name} as {stage}_cfg, not {type_name(loop)}.')
-    cfg[f'{stage}_cfg'] = {**loop, 'type': f'Unpadded{name}'}
+    _use_own_loops(cfg, [stage], '--tile')
+
+
+def _use_own_loops(cfg: Config, stages: Sequence[str], needer: str) -> None:
+    """Stock's loops look at an image once, whole."""
+    for stage in stages:
+        if stage == 'train' or not cfg.get(f'{stage}_dataloader'):
+            continue
+        name = f'{stage.title()}Loop'
+        loop = cfg.get(f'{stage}_cfg') or {}
+        if type_name(loop) not in ('', name, f'Unpadded{name}'):
+            raise UserError(f'{needer} needs Unpadded{name} as {stage}_cfg, not {type_name(loop)}.')
+        cfg[f'{stage}_cfg'] = {**loop, 'type': f'Unpadded{name}'}
 
 
 def _at_own_resolution(steps: Sequence[Any], tile: int) -> list[Any]:
     """Without the steps that set a size. Those that vary it do so about the tile's own."""
     kept: list[Any] = []
-    square, pad = (tile, tile), dict(type='Pad', size=(tile, tile))
+    square = tile, tile
+    pad = dict(type='Pad', size=square)
     for step in steps:
         kind = type_name(step)
         crops = kind == 'RandomCrop' and step.get('crop_type', 'absolute') == 'absolute'
@@ -149,7 +215,7 @@ def _at_own_resolution(steps: Sequence[Any], tile: int) -> list[Any]:
             kept += [] if pad in kept else [pad]
             kept.append({**step, **{key: square for key in _SIZE_KEYS if key in step}})
         elif kind == 'RandomChoice':
-            choices = [_at_own_resolution(each, tile) for each in step['transforms']]
+            choices = [_at_own_resolution(choice, tile) for choice in step['transforms']]
             kept.append({**step, 'transforms': choices})
         elif kind == 'Pad' and step.get('size'):
             kept.append({**step, 'size': square})

@@ -1,4 +1,4 @@
-"""Fitting a recipe to the data: its length, by `auto_epochs`, and its window, by `auto_window`."""
+"""Fitting a recipe to the data, by `auto_epochs`, `auto_window` and `auto_views`."""
 
 import math
 from collections.abc import Mapping
@@ -9,11 +9,13 @@ import numpy as np
 from mmengine import Config
 
 from retina_plugin.config import flags, schedule
-from retina_plugin.config.lookup import datasets_of, dicts_in, type_name
+from retina_plugin.config.extra_views import fit_views
+from retina_plugin.config.lookup import datasets_of
 from retina_plugin.config.overrides import key_paths, names_in
 from retina_plugin.config.resizing import apply_image_size
+from retina_plugin.config.tiling import is_size_given, random_views, whole_cells
 from retina_plugin.data.labels.records import Split
-from retina_plugin.data.samples.measures import object_sizes, splits_of
+from retina_plugin.data.samples.measures import objects_in, splits_of
 from retina_plugin.data.samples.windows import count_windows
 from retina_plugin.errors import UserError
 from retina_plugin.messages import plural
@@ -45,25 +47,37 @@ class AutoEpochs:
 
 
 def fit_to_data(
-    cfg: Config, chosen: Input, overrides: Mapping[str, Any], epochs_given: bool
+    cfg: Config,
+    chosen: Input,
+    overrides: Mapping[str, Any],
+    epochs_given: bool,
+    earlier: Input | None = None,
+    resumed: Input | None = None,
 ) -> list[str]:
-    """Apply both settings, and say what was chosen. What the `overrides` set stays as it is.
+    """Apply these settings, and say what was chosen. What the `overrides` set stays as it is.
+
+    Args:
+        earlier, resumed: As for `fit_views`.
 
     Raises:
         UserError: `auto_epochs` is not a dict of `AutoEpochs`' fields.
     """
-    datasets, said = datasets_of(cfg, 'train'), []
-    splits = splits_of(datasets) if cfg.get('auto_epochs') or cfg.get('auto_window') else []
+    datasets = datasets_of(cfg, 'train')
+    splits = splits_of(datasets)
+    said: list[str | None] = []
     if len(splits) == len(datasets):
-        if cfg.get('auto_window') and 'crop_size' not in names_in(overrides):
-            said.append(_fit_window(cfg, splits, chosen))
+        said.append(fit_window(cfg, splits, chosen, overrides))
+        said += fit_views(cfg, splits, is_size_given(chosen, overrides), earlier, resumed)
         if cfg.get('auto_epochs') and 'max_epochs' in cfg.train_cfg:
             said.append(_fit_epochs(cfg, splits, chosen.tile, overrides, epochs_given))
-        cfg.auto_epochs, cfg.auto_window = None, False  # So the saved config repeats the run.
-    backbone, views = cfg.model.get('backbone') or {}, _views(cfg)
+        if cfg.get('auto_epochs') or cfg.get('auto_window'):  # So the saved config repeats the run.
+            cfg.auto_epochs = None
+            cfg.auto_window = False
+    backbone = cfg.model.get('backbone') or {}
+    views = random_views(cfg)
     if views and backbone.get('window') and not _sets(overrides, 'model', 'backbone', 'window'):
-        backbone['window'] = _whole_cells(views[0]['crop_size'])  # The size that it is trained at.
-    return list(filter(None, said))
+        backbone['window'] = whole_cells(views[0]['crop_size'])  # The size that it is trained at.
+    return [sentence for sentence in said if sentence]
 
 
 def _sets(overrides: Mapping[str, Any], *keys: str) -> bool:
@@ -73,14 +87,17 @@ def _sets(overrides: Mapping[str, Any], *keys: str) -> bool:
 def _fit_epochs(
     cfg: Config, splits: list[Split], tile: int | None, overrides: Mapping[str, Any], given: bool
 ) -> str | None:
-    samples = sum(count_windows(one.images.size, tile) if tile else len(one) for one in splits)
+    samples = sum(
+        count_windows(split.images.size, tile) if tile else len(split) for split in splits
+    )
     try:
         rule = AutoEpochs(**cfg.auto_epochs)
         chosen = rule.epochs_for(samples)
     except (ArithmeticError, TypeError) as error:
         raise UserError(f'auto_epochs cannot be {cfg.auto_epochs!r}: {error}') from None
-    sentence, loop = None, cfg.train_cfg
-    ends = {each.get('end') for each in schedule.as_list(cfg.get('param_scheduler'))}
+    sentence = None
+    loop = cfg.train_cfg
+    ends = {scheduler.get('end') for scheduler in schedule.as_list(cfg.get('param_scheduler'))}
     given_by_key = _sets(overrides, 'train_cfg', 'max_epochs')
     if loop.max_epochs == rule.epochs and not given and not given_by_key:
         flags.apply_epochs(cfg, chosen)
@@ -89,7 +106,8 @@ def _fit_epochs(
             f'{chosen} epochs were chosen for {samples:,} {what}. --epochs sets another number.'
         )
     elif rule.epochs in ends and not given and not _sets(overrides, 'param_scheduler'):
-        wanted, loop.max_epochs = loop.max_epochs, rule.epochs  # The schedule is the recipe's.
+        wanted = loop.max_epochs
+        loop.max_epochs = rule.epochs  # The schedule is the recipe's.
         flags.apply_epochs(cfg, wanted)
     if loop.get('val_interval', 1) == 1 and not _sets(overrides, 'train_cfg', 'val_interval'):
         loop.val_interval = math.ceil(loop.max_epochs / rule.validations)
@@ -101,45 +119,38 @@ def _fit_epochs(
     return sentence
 
 
-def _fit_window(cfg: Config, splits: list[Split], chosen: Input) -> str | None:
-    """A network can't learn an object that no window holds whole.
+def fit_window(
+    cfg: Config, splits: list[Split], chosen: Input, overrides: Mapping[str, Any]
+) -> str | None:
+    """Have the window hold four in five objects of each class. `fit_views` sees to the rest.
 
-    Smaller images cost nothing, so they come first. A larger window makes up the rest.
+    Smaller images cost nothing, so they come first. A larger window makes up the difference.
     """
-    views = [view for view in _views(cfg) if view.get('scale')]
-    if not views:
+    views = [view for view in random_views(cfg) if view.get('scale')]
+    if not views or not cfg.get('auto_window') or 'crop_size' in names_in(overrides):
         return None
-    scale, window = views[0]['scale'], views[0]['crop_size']
-    side, sizes = max(scale), [each for split in splits for each in _sizes_by_class(split, scale)]
-    large = max((np.percentile(each.max(axis=1), 80) for each in sizes), default=0)
+    scale = views[0]['scale']
+    window = views[0]['crop_size']
+    side = max(scale)
+    objects = objects_in(splits, Input(resize=ResizeRule(scale)))
+    input_sizes = objects.input_sizes
+    by_class = [input_sizes[objects.classes == label] for label in np.unique(objects.classes)]
+    large = max((np.percentile(sizes.max(axis=1), 80) for sizes in by_class), default=0)
     room = _ROOM if cfg.auto_window is True else cfg.auto_window
-    if (wanted := min(room * large, side)) <= window:
+    wanted = min(room * large, side)
+    if wanted <= window:
         return None
-    small = min(np.percentile(np.sqrt(each.prod(axis=1)), 10) for each in sizes)
+    small = min(np.percentile(np.sqrt(sizes.prod(axis=1)), 10) for sizes in by_class)
     shrink = 1 if chosen.size else np.clip(small / _SMALLEST, 1, wanted / window)
-    new_side = min(_whole_cells(side / shrink), side)
+    new_side = min(whole_cells(side / shrink), side)
     if new_side < side:
         apply_image_size(cfg, new_side)
         cfg.model_input = chosen.changed(size=new_side).given()
-    window = max(_whole_cells(wanted * new_side / side), window)
-    for view in (each for each in _views(cfg) if each.get('scale')):
-        view['crop_size'] = window
+    window = max(whole_cells(wanted * new_side / side), window)
+    for view in random_views(cfg):
+        if view.get('scale'):
+            view['crop_size'] = window
     return (
         f'Some objects span {large / side:.0%} of their image, so images are sized to {new_side} '
         f'px and trained on in windows of {window} px. --image-size sets another size.'
     )
-
-
-def _views(cfg: Config) -> list[dict]:
-    return [step for step in dicts_in(cfg.train_dataloader) if type_name(step) == 'RandomView']
-
-
-def _sizes_by_class(split: Split, scale: tuple[int, int]) -> list[np.ndarray]:
-    """Each class's (N, 2) widths and heights, once the images are fitted into `scale`."""
-    sizes, factors, objects = object_sizes(split, ResizeRule(scale))
-    labels = split.boxes.label[objects]
-    return [(sizes * factors[:, None])[labels == label] for label in np.unique(labels)]
-
-
-def _whole_cells(pixels: float) -> int:
-    return 32 * math.ceil(pixels / 32 - 1e-6)

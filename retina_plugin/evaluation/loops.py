@@ -19,13 +19,15 @@ from mmengine.dataset import pseudo_collate
 from mmengine.runner import BaseLoop, TestLoop, ValLoop, autocast
 
 from retina_plugin.compat.training import without_losses
+from retina_plugin.config.input import input_of
 from retina_plugin.data.samples.tiled import LargeImage
 from retina_plugin.evaluation.budget import NOTABLE, room_in
+from retina_plugin.evaluation.extra_views import ExtraViews
 from retina_plugin.evaluation.metric import retina_metrics
 from retina_plugin.progress import progress
 from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.cap import can_grow, default_cap, last_stage, nms_of, with_cap
-from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules, Sight, detect
+from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules, Sight, by_tiles
 
 
 def runs_of_one_size(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -82,16 +84,17 @@ def _sight(sample: DetDataSample, no_data: np.ndarray | None) -> Sight:
 
 def _whole(loop: Any, stage: str, batch: Any) -> list[Any]:
     """Each image's sample. One with more than upright boxes, such as masks, stays as it came."""
+    rules = Rules(view_cap=loop.cap, input=loop.input)
+    # First, so that a hook which keeps the features has those of the batch itself.
+    extras = ExtraViews(rules, partial(_step, loop, stage)).of_batch(batch)
     outputs = _step(loop, stage, batch)
-    samples = [
-        each
-        for each in outputs
-        if set(getattr(each, 'pred_instances', {}).keys()) == {'bboxes', 'scores', 'labels'}
-        and each.pred_instances.bboxes.shape[-1] == 4
-    ]
-    look = partial(map, lambda sample: _sight(sample, sample.pop('no_data', None)))
-    for sample, (found, _) in zip(samples, detect(samples, look, Rules(view_cap=loop.cap))):
-        sample.pred_instances = found.as_instances().to(sample.pred_instances.scores.device)
+    for sample, extra in zip(outputs, extras):
+        instances = getattr(sample, 'pred_instances', {})
+        has_boxes_only = set(instances.keys()) == {'bboxes', 'scores', 'labels'}
+        if has_boxes_only and instances['bboxes'].shape[-1] == 4:
+            found = rules.seen(_sight(sample, sample.pop('no_data', None)))
+            found = rules.kept(rules.joined(found, extra))
+            sample.pred_instances = found.as_instances().to(instances['scores'].device)
     return outputs
 
 
@@ -106,7 +109,9 @@ def _by_tiles(loop: Any, stage: str, image: LargeImage) -> DetDataSample:
 
     region, shape = _Region(*image.info['region']), (image.info['height'], image.info['width'])
     bar = partial(progress, 'Tiles')
-    ((found, _),) = detect([region], look, Rules(image.tile, view_cap=loop.cap), bar)
+    rules = Rules(image.tile, view_cap=loop.cap, input=loop.input)
+    extra = ExtraViews(rules, partial(_step, loop, stage)).of_large_image(image)
+    found = rules.kept(rules.joined(by_tiles(region, look, rules, bar), extra))
     return DetDataSample(
         metainfo=dict(image.info, ori_shape=shape, img_shape=shape, capped=found.capped),
         pred_instances=found.moved(region.x1, region.y1).as_instances(),
@@ -140,6 +145,7 @@ class _Capping(BaseLoop):
     def __init__(self, *args: Any, max_detections: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.max_detections = max_detections
+        self.input = input_of(getattr(self.runner, 'cfg', None) or {})  # For its extra views.
 
     def run(self) -> Any:
         metrics, stage = retina_metrics(self.evaluator), last_stage(self.runner.model)

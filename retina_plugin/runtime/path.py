@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,20 +126,22 @@ def detect(
         waiting.append(look_in_extra_views(image, look, rules))
         return image
 
-    def by_tiles(image: Any) -> Boxes:
-        assert rules.tile
-        width, height = image.size
-        windows = tile_windows(width, height, rules.tile, rules.overlap)
-        tiles = map(image.within, bar(windows) if bar else windows)
-        return merge(list(map(rules.seen, look(tiles))), windows)
-
     images = map(after_extra_views, images)
     if rules.tile:  # An image at a time, so that only one's pixels are held.
-        main = map(by_tiles, images)
+        main = map(partial(by_tiles, look=look, rules=rules, bar=bar), images)
     else:
         main = map(rules.seen, look(images))
     results = (rules.joined(found, waiting.popleft()) for found in main)
     return ((rules.kept(found), found) for found in results)
+
+
+def by_tiles(image: Any, look: Look, rules: Rules, bar: Bar | None = None) -> Boxes:
+    """What the main view of a tiled model finds in an image."""
+    assert rules.tile
+    width, height = image.size
+    windows = tile_windows(width, height, rules.tile, rules.overlap)
+    tiles = map(image.within, bar(windows) if bar else windows)
+    return merge(list(map(rules.seen, look(tiles))), windows)
 
 
 def look_in_extra_views(image: Raster, look: Look, rules: Rules) -> ExtraBoxes:

@@ -52,6 +52,14 @@ class RandomView(BaseTransform):
         self.zoom, self.stretch, self.colour = zoom, stretch, colour
         self.on_object, self.min_visible = on_object, min_visible
 
+    @property
+    def longest_shown(self) -> float:
+        """The longest object, at `scale`, that a tenth of the zooms or more fit into the window."""
+        if self.augment == 'none':
+            return self.crop_size
+        least, most = self.zoom
+        return self.crop_size / (least * (most / least) ** 0.1)
+
     @autocast_box_type()
     def transform(self, results: dict) -> dict:
         image, side = results['img'], self.crop_size

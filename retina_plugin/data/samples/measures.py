@@ -1,6 +1,7 @@
 """What a run measures in its data before it settles its input, its window and its length."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,7 @@ from retina_plugin.data.labels.records import Kind, Split
 from retina_plugin.data.samples.dataset import RetinaDataset
 from retina_plugin.data.samples.windows import images_to_split
 from retina_plugin.errors import UserError
-from retina_plugin.runtime.images.input import Scaling
-from retina_plugin.runtime.images.resizing import ResizeRule
+from retina_plugin.runtime.images.input import Input, Scaling
 
 
 def read_behind(dataset: Any) -> tuple[DataSet, str] | None:
@@ -56,10 +56,58 @@ def parted_by_area(dataset: Any) -> dict[str, Any]:
     return dict(dataset=dataset)
 
 
-def object_sizes(split: Split, rule: ResizeRule) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The objects' (N, 2) widths and heights, what `rule` multiplies each by, and their mask."""
-    boxes, objects = split.boxes, split.boxes.kind == Kind.OBJECT
-    sizes, owner = np.unique(split.images.size, axis=0, return_inverse=True)
-    factors = np.array([min(rule.factors(*size)) for size in sizes.tolist()])[owner.ravel()]
-    xyxy = boxes.xyxy[objects]
-    return xyxy[:, 2:] - xyxy[:, :2], factors[boxes.image[objects]], objects
+@dataclass(frozen=True)
+class Objects:
+    """The objects that are trained on, and how the main view shows them.
+
+    Attributes:
+        sizes: (N, 2) widths and heights in their files.
+        factors: (N,) what the main view multiplies those by.
+        extents: (N,) the longer sides of their images.
+        classes: (N,) the labels. Those of each further split are counted on from the last one's.
+        rows: (N,) in their split's table of boxes.
+    """
+
+    sizes: np.ndarray
+    factors: np.ndarray
+    extents: np.ndarray
+    classes: np.ndarray
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def input_sizes(self) -> np.ndarray:
+        """(N, 2) widths and heights in the main view."""
+        return self.sizes * self.factors[:, None]
+
+    def unless_stray(self, marked: np.ndarray, least_share: float = 0) -> np.ndarray:
+        """An (N,) mask, less the classes in which it marks too few objects to tell from mistakes.
+
+        Two are enough if they are `least_share` of their class, and one if it is half of it.
+        """
+        counts = np.bincount(self.classes, weights=marked)
+        shares = counts / np.bincount(self.classes).clip(min=1)
+        is_enough = ((counts >= 2) & (shares >= least_share)) | (shares >= 0.5)
+        return marked & is_enough[self.classes]
+
+
+def objects_in(splits: Sequence[Split], reading: Input) -> Objects:
+    """The objects of these splits, for a model with this input."""
+    parts = [(np.empty((0, 2)), np.empty(0), np.empty(0), np.empty(0, int), np.empty(0, int))]
+    first_class = 0
+    for split in splits:
+        rows = np.flatnonzero(split.boxes.kind == Kind.OBJECT)
+        if not len(rows):
+            continue
+        shapes, shape_of_image = np.unique(split.images.size, axis=0, return_inverse=True)
+        shape_of_box = shape_of_image.ravel()[split.boxes.image[rows]]
+        factors = np.array([reading.main_factor(*shape) for shape in shapes.tolist()])
+        xyxy = split.boxes.xyxy[rows]
+        sizes = xyxy[:, 2:] - xyxy[:, :2]
+        extents = shapes.max(axis=1)[shape_of_box]
+        classes = split.boxes.label[rows] + first_class
+        parts.append((sizes, factors[shape_of_box], extents, classes, rows))
+        first_class = classes.max() + 1
+    return Objects(*map(np.concatenate, zip(*parts)))

@@ -137,13 +137,22 @@ class TiledDataset:
             idx = np.random.randint(len(self))  # A transform refused it, as stock's crops may.
         raise UserError('The training pipeline refused every window that it was given.')
 
+    @property
+    def image_count(self) -> int:
+        return len(self._regions)
+
+    def image(self, place: int) -> LargeImage:
+        """One of those images. The last few are kept, with any pixels that were decoded."""
+        image = self._held.pop(place) if place in self._held else self._image(place)
+        self._held[place] = image
+        while len(self._held) > 1 and not _fit([held.info[_COST] for held in self._held.values()]):
+            self._held.popitem(last=False)
+        return image
+
     def _window(self, idx: int) -> tuple[LargeImage, Window]:
         idx = range(len(self))[idx]
         place = int(np.searchsorted(self._starts, idx, side='right')) - 1
-        image = self._held.pop(place) if place in self._held else self._image(place)
-        self._held[place] = image
-        while len(self._held) > 1 and not _fit([one.info[_COST] for one in self._held.values()]):
-            self._held.popitem(last=False)
+        image = self.image(place)
         cell = idx - self._starts[place]
         return image, windows.training_window(image.info['region'], self.tile, cell)
 

@@ -9,6 +9,8 @@ from retina_plugin.data.labels.records import Kind
 from retina_plugin.runtime.images.values import Window
 
 SLIVER = 0.3  # A box with less than this share of its area in a window is ignored there.
+ROOM = 1.25  # An object is too large for a window when its longer side is over this many of it.
+SMALLEST = 8  # Pixels, the finest stride. An object with a shorter side under this is too small.
 
 
 def training_grid(sizes: np.ndarray, tile: int) -> np.ndarray:
@@ -32,6 +34,18 @@ def training_window(region: Window, tile: int, cell: int) -> Window:
     first, last = (place + 1) * size // grid - side, place * size // grid
     start = corner + np.random.randint(first, last + 1).clip(0, size - side)
     x1, y1, x2, y2 = np.r_[start, start + side].tolist()
+    return x1, y1, x2, y2
+
+
+def window_around(box: np.ndarray | None, region: Window, side: int) -> Window:
+    """A random window in `region` that holds as much of an xyxy box as it can, or lies anywhere."""
+    sides = np.minimum(np.subtract(region[2:], region[:2]), side)
+    first = np.array(region[:2])
+    last = region[2:] - sides
+    if box is not None:
+        first, last = np.sort([box[2:] - sides, box[:2]], axis=0).clip(first, last)
+    start = np.random.uniform(first, last).round().astype(int)
+    x1, y1, x2, y2 = np.r_[start, start + sides].tolist()
     return x1, y1, x2, y2
 
 
