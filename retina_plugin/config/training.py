@@ -71,7 +71,9 @@ def fit_to_data(
     if resumed and is_scaling_open and chosen.scaling:  # The training images may not be the same.
         chosen = settle_for_training(cfg, asked.changed(scaling=resumed.scaling))
 
-    said += sizing.fit_to_data(cfg, chosen, options.cfg_options, bool(options.epochs))
+    said += sizing.fit_to_data(
+        cfg, chosen, options.cfg_options, bool(options.epochs), earlier, resumed
+    )
     if chosen.given(READING):
         said.append(chosen.describe())
     return cfg, said
