@@ -43,7 +43,9 @@ def measure(cfg: Config, checkpoint: str | None, repeats: int) -> dict[str, Any]
     """
     cfg = copy.deepcopy(cfg)
     add_safeguards(cfg)  # As `retina train` would.
-    device, size, batch = get_device(), input_size(cfg), cfg.train_dataloader.batch_size
+    device = get_device()
+    size = input_size(cfg)
+    batch = cfg.train_dataloader.batch_size
     with DefaultScope.overwrite_default_scope('mmdet'):
         built = load_model(checkpoint, cfg).build() if checkpoint else untrained(cfg)
         model: Any = built.to(device).eval()
@@ -51,11 +53,12 @@ def measure(cfg: Config, checkpoint: str | None, repeats: int) -> dict[str, Any]
     for group in optimiser.param_groups:
         group['lr'] = 0.0  # The same work at every step, with no risk of diverging on noise.
     classes = min(class_counts(cfg.model), default=1)
-    one, many = synthetic_batch(1, size, 7, classes), synthetic_batch(batch, size, 7, classes)
+    one = synthetic_batch(1, size, 7, classes)
+    many = synthetic_batch(batch, size, 7, classes)
     if loads_masks(cfg):
         add_masks(many)
-    # Some detectors ask a runner how far it has got.
-    MessageHub.get_instance('benchmark').update_info_dict(dict(epoch=0, iter=0))
+    # Some detectors ask a runner how far it has got, or has to go. These are a long run's steps.
+    MessageHub.get_instance('benchmark').update_info_dict(dict(epoch=0, iter=0, max_iters=10**6))
 
     with torch.no_grad():
         # The counter's hooks make the fast paths step aside, so it sees every layer on every cell.
@@ -68,10 +71,12 @@ def measure(cfg: Config, checkpoint: str | None, repeats: int) -> dict[str, Any]
         model.train_step(copy.deepcopy(many), optimiser)
 
     model.train()
+    if device == 'cuda':
+        step()  # A network is compiled at its second step, which must not be timed either.
     step_seconds = _median_seconds(step, repeats)
-    state = [value for each in optimiser.optimizer.state.values() for value in each.values()]
+    state = [value for part in optimiser.optimizer.state.values() for value in part.values()]
     # The weights and the optimiser's state, to which a step's peak is added.
-    held = sum(each.nbytes for each in (*model.parameters(), *state) if torch.is_tensor(each))
+    held = sum(value.nbytes for value in (*model.parameters(), *state) if torch.is_tensor(value))
     return dict(
         input=f'{batch}x{size[0]}x{size[1]}',
         parameters=sum(weights.numel() for weights in model.parameters()),

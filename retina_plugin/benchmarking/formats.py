@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from retina_plugin.benchmarking.table import Table
+from retina_plugin.benchmarking.table import COST_COLUMNS, NAME_COLUMN, Column, Row, Table, cells
 from retina_plugin.spreadsheets import csv_line
 
 # An underscore inside a word is no mark-up.
@@ -21,6 +21,7 @@ _LATEX = {
     '[': '{[}',
     '*': '{*}',
 }
+_ROWS_ON_A_PAGE = 30
 
 
 def _one_line(text: str) -> str:
@@ -37,24 +38,45 @@ def _latex_text(text: str) -> str:
 
 def markdown(table: Table) -> str:
     """The table, its notes, and why any row failed."""
-    titles, *rows = ([*map(_markdown_text, line)] for line in table.cells())
+    titles, *rows = ([*map(_markdown_text, line)] for line in cells(table.columns, table.rows))
     lines = [f'| {" | ".join(line)} |' for line in (titles, ['---'] * len(titles), *rows)]
-    failures = [f'\n{_markdown_text(each)}' for each in table.failures()]
+    failures = [f'\n{_markdown_text(failure)}' for failure in table.failures()]
     return '\n'.join([*lines, '', *map(_markdown_text, table.notes()), *failures])
 
 
-def latex(table: Table) -> str:
-    """A floating table, with the notes as its caption."""
-    titles, *rows = (' & '.join(map(_latex_text, line)) + r' \\' for line in table.cells())
-    alignment = ''.join('l' if column.digits is None else 'r' for column in table.columns)
+def latex(table: Table, name: str = 'benchmark') -> str:
+    """Floating tables that each fit a page. The first has the notes, and the label `tab:NAME`.
+
+    Scores and costs are set apart, and many rows are continued in further floats.
+    """
+    label = 'tab:' + re.sub('[^A-Za-z0-9]+', '-', name)
+    caption = rf'\caption{{{_latex_text(" ".join(table.notes()))}}}' + f'\n\\label{{{label}}}'
+    scores = [column for column in table.columns if column not in (NAME_COLUMN, *COST_COLUMNS)]
+    costs = [column for column in table.columns if column in COST_COLUMNS]
+    floats = []
+    for columns in filter(None, (scores, costs)):
+        for start in range(0, len(table.rows), _ROWS_ON_A_PAGE):
+            rows = table.rows[start : start + _ROWS_ON_A_PAGE]
+            floats.append(_latex_float([NAME_COLUMN, *columns], rows, caption))
+            caption = rf'\caption{{Table~\ref{{{label}}}, continued.}}'
+    return '\n'.join([r'% Needs \usepackage{booktabs,graphicx}.', *floats])
+
+
+def _latex_float(columns: list[Column], rows: list[Row], caption: str) -> str:
+    titles, *body = (' & '.join(map(_latex_text, line)) + r' \\' for line in cells(columns, rows))
+    alignment = ''.join('l' if column.digits is None else 'r' for column in columns)
     lines = [
-        r'% Needs \usepackage{booktabs}.',
         r'\begin{table*}',
         r'\centering\small',
-        rf'\caption{{{_latex_text(" ".join(table.notes()))}}}',
+        caption,
+        r'\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%',  # It only shrinks.
         rf'\begin{{tabular}}{{{alignment}}}',
-        *[r'\toprule', titles, r'\midrule', *rows, r'\bottomrule'],
-        r'\end{tabular}',
+        r'\toprule',
+        titles,
+        r'\midrule',
+        *body,
+        r'\bottomrule',
+        r'\end{tabular}}',
         r'\end{table*}',
     ]
     return '\n'.join(lines)

@@ -134,7 +134,7 @@ def _widths(backbone: Any) -> dict[int, int]:
         network = MODELS.build(unshared(backbone))
         network.eval()
         maps = network(torch.zeros(1, 3, _PROBE, _PROBE))
-    widths = {2 ** round(math.log2(_PROBE / each.shape[-1])): each.shape[1] for each in maps}
+    widths = {2 ** round(math.log2(_PROBE / level.shape[-1])): level.shape[1] for level in maps}
     if len(widths) < len(maps):
         raise _unequal(f'{type_name(backbone)} gives several maps of one stride')
     return widths
@@ -153,7 +153,9 @@ def _fit_neck(model: Any, written_for: Any) -> None:
         wanted = [*own][skipped:]
         if stages := model.backbone.get('out_indices'):
             given = _widths({**model.backbone, 'out_indices': tuple(range(max(stages) + 1))})
-            model.backbone.out_indices = tuple(i for i, each in enumerate(given) if each in wanted)
+            model.backbone.out_indices = tuple(
+                index for index, stride in enumerate(given) if stride in wanted
+            )
             given = {stride: width for stride, width in given.items() if stride in wanted}
         if [*given] != wanted:
             raise _unequal(f'its neck reads strides {wanted}, and the backbone gives {[*given]}')

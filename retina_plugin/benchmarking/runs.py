@@ -32,6 +32,7 @@ SCORES = {
 # A run's `seed`, its `SCORES` from 0 to 1, and its wall time in `seconds`. A score is None if the
 # run diverged or no object has that size, and so is the time of a run that was resumed.
 Run = dict[str, Any]
+_TEST_SETTINGS = ('test_dataloader', 'test_evaluator')  # Training does not read them.
 
 
 def folder_for(variant: Variant, work_dir: Path) -> Path:
@@ -58,46 +59,81 @@ def train(variant: Variant, seed: int, work_dir: Path) -> Run:
         UserError: The folder holds a run with other settings, or training failed.
     """
     folder = model_of(variant, seed, work_dir).parent
+    settings_file = folder / 'settings.json'
+    result_file = folder / 'result.json'
     cfg = copy.deepcopy(variant.cfg)
     cfg.merge_from_dict({'randomness.seed': seed})
-    settings, result = folder / 'settings.json', folder / 'result.json'
-    wanted = json.loads(json.dumps(cfg.to_dict(), default=plain))
-    if not settings.exists() and any(folder.glob('*')):
+    settings = _as_json(cfg)
+    if settings_file.exists():
+        if keys := _differing(json.loads(settings_file.read_bytes()), settings):
+            raise UserError(
+                f'{folder} holds a run with other settings for {", ".join(keys)}. '
+                'Choose another --work-dir.'
+            )
+    elif any(folder.glob('*')):
         raise UserError(f"{folder} holds files that are not a sweep's. Choose another --work-dir.")
-    if settings.exists() and (keys := _differing(json.loads(settings.read_bytes()), wanted)):
-        raise UserError(
-            f'{folder} holds a run with other settings for {", ".join(keys)}. '
-            'Choose another --work-dir.'
-        )
-    if result.exists():
-        return json.loads(result.read_bytes())
-    write_json(settings, wanted)
+    if result_file.exists():
+        return json.loads(result_file.read_bytes())
+    write_json(settings_file, settings)
 
-    resumed, start = (folder / 'last_checkpoint').exists(), time.monotonic()
+    is_resumed = (folder / 'last_checkpoint').exists()
+    flags = ['--resume'] if is_resumed else []
+    start = time.monotonic()
     run: Run = dict(seed=seed, **dict.fromkeys(SCORES), seconds=None)
-    if _retina('train', cfg, folder, *(['--resume'] if resumed else [])):
-        run.update(_scores(folder), seconds=None if resumed else time.monotonic() - start)
-    write_json(result, run)
+    if _retina('train', cfg, folder, *flags):
+        run.update(_scores(folder), seconds=None if is_resumed else time.monotonic() - start)
+    write_json(result_file, run)
     return run
 
 
-def score(variant: Variant, work_dir: Path) -> Run:
+def score_trained(variant: Variant, run: Run, work_dir: Path) -> Run:
+    """The run, with its model's scores on the test data in place of its validation's.
+
+    They are kept, and are read back while the test data's settings stay the same.
+    """
+    model = model_of(variant, run['seed'], work_dir)
+    folder = model.with_name('test')
+    result_file = folder / 'result.json'
+    all_settings = _as_json(variant.cfg)
+    settings = {key: all_settings.get(key) for key in _TEST_SETTINGS}
+    result = json.loads(result_file.read_bytes()) if result_file.exists() else {}
+    if result.get('settings') != settings:
+        result = dict(settings=settings, scores=_test(variant.cfg, str(model), folder))
+        write_json(result_file, result)
+    return {**run, **result['scores']}
+
+
+def score_checkpoint(variant: Variant, work_dir: Path) -> Run:
     """Score the variant's checkpoint on its test data."""
-    folder = folder_for(variant, work_dir) / 'test'
-    size = input_of(variant.cfg).size  # Or the checkpoint's own would win.
+    scores = _test(variant.cfg, str(variant.checkpoint), folder_for(variant, work_dir) / 'test')
+    return dict(seed=0, **scores, seconds=None)
+
+
+def _test(cfg: Config, model: str, folder: Path) -> dict[str, float | None]:
+    size = input_of(cfg).size  # Or the checkpoint's own would win.
     flags = ['--image-size', str(size)] if size else []
-    _retina('test', variant.cfg, folder, str(variant.checkpoint), *flags)
-    return dict(seed=0, **_scores(folder), seconds=None)
+    _retina('test', cfg, folder, model, *flags)
+    return _scores(folder)
+
+
+def _as_json(cfg: Config) -> dict[str, Any]:
+    return json.loads(json.dumps(cfg.to_dict(), default=plain))
 
 
 def _differing(old: dict, new: dict) -> list[str]:
-    """The top-level settings that differ. A dict of dotted keys is a sweep's own variable."""
+    """The top-level settings that differ, of those that training reads."""
+    keys = []
+    for key in {**old, **new}:
+        values = old.get(key), new.get(key)
+        is_unread = key in _TEST_SETTINGS or any(map(_is_sweep_variable, values))
+        if not is_unread and old.get(key) != new.get(key):
+            keys.append(key)
+    return keys
 
-    def is_change(value: object) -> bool:
-        return isinstance(value, dict) and any('.' in key for key in value)
 
-    pairs = {key: (old.get(key), new.get(key)) for key in {**old, **new}}
-    return [key for key, (a, b) in pairs.items() if a != b and not (is_change(a) or is_change(b))]
+def _is_sweep_variable(value: object) -> bool:
+    """A sweep's file keeps its rows' changes in dicts of dotted keys."""
+    return isinstance(value, dict) and any('.' in key for key in value)
 
 
 def _scores(folder: Path) -> dict[str, float | None]:

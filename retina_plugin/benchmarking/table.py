@@ -43,8 +43,12 @@ class Column(NamedTuple):
     def numbers(self, row: Row) -> tuple[float | None, float | None]:
         """The value, and the seeds' spread."""
         value = row.get(self.key)
-        mean, spread = (value['mean'], value['std']) if isinstance(value, dict) else (value, None)
-        return mean and mean * self.scale, spread and spread * self.scale
+        if not isinstance(value, dict):
+            return self._scaled(value), None
+        return self._scaled(value['mean']), self._scaled(value['std'])
+
+    def _scaled(self, value: float | None) -> float | None:
+        return None if value is None else value * self.scale
 
     def text(self, row: Row) -> str:
         if self.digits is None:
@@ -52,15 +56,19 @@ class Column(NamedTuple):
         return ' ± '.join(f'{n:.{self.digits}f}' for n in self.numbers(row) if n is not None)
 
 
-_COLUMNS = (
-    Column('name', 'config'),
-    *(Column(key, f'AP{key[2:].strip("_")}', 1, 100) for key in SCORES),
+NAME_COLUMN = Column('name', 'config')
+COST_COLUMNS = (
     Column('parameters', 'params (M)', 2, 1e-6),
     Column('gflops', 'GFLOPs', 1),
     Column('input', 'input'),
     Column('train_images_per_second', 'train img/s', 2),
     Column('train_peak_mb', 'peak MB', 0),
     Column('latency_ms', 'latency ms', 0),
+)
+_COLUMNS = (
+    NAME_COLUMN,
+    *(Column(key, f'AP{key[2:].strip("_")}', 1, 100) for key in SCORES),
+    *COST_COLUMNS,
     Column('seconds', 'train s', 0),
     Column('diverged', 'diverged'),
     Column('failed', 'failed'),
@@ -72,8 +80,12 @@ class Table:
     """What `benchmark.json` holds.
 
     Attributes:
-        scored_on: The split that AP is of, in words, if any row has one.
+        scored_on: The data and split that AP is of, in words, if any row has an AP.
+        seeds: Empty if nothing was trained.
         equal, differing: See `aspects.compare`.
+        backbone, trained_for: In words, such as 'ResNet-50' and '12 epochs'.
+        chosen_on: The split on which each run's best epoch was chosen. It equals `scored_on` if
+            those are the same images.
     """
 
     device: str
@@ -83,24 +95,18 @@ class Table:
     equal: list[str]
     differing: dict[str, list[str]]
     rows: list[Row]
+    backbone: str
+    trained_for: str | None = None
+    chosen_on: str | None = None
 
     @property
     def columns(self) -> list[Column]:
         """Those that some row has."""
-        return [each for each in _COLUMNS if any(each.key in row for row in self.rows)]
-
-    def cells(self) -> list[list[str]]:
-        """The titles, and then each row."""
-        lines = [[column.text(row) for column in self.columns] for row in self.rows]
-        return [[column.title for column in self.columns], *lines]
+        return [column for column in _COLUMNS if any(column.key in row for row in self.rows)]
 
     def notes(self) -> list[str]:
         """Sentences on how the figures were made."""
-        notes = []
-        if self.scored_on:
-            seeds = ', '.join(map(str, self.seeds))
-            how = f': the mean ± standard deviation of seeds {seeds}' if self.seeds[1:] else ''
-            notes.append(f'AP is on {self.scored_on}{how}.')
+        notes = [*self._notes_on_scores(), f'Backbone: {self.backbone}.']
         if len(self.rows) > 1 and self.equal:
             notes.append(f'Equal in all rows: {", ".join(self.equal)}.')
         if self.differing:
@@ -111,9 +117,32 @@ class Table:
             notes.append(f'Not as in the first row: {", ".join(aspects)}.')
         return [*notes, f'On {self.device}, with torch {self.torch}.']
 
+    def _notes_on_scores(self) -> list[str]:
+        if not self.scored_on:
+            return []
+        scored = f'AP is on {self.scored_on}.'
+        if not self.seeds:
+            return [scored, 'Checkpoints are as given, and may have been chosen on that data.']
+        if len(self.seeds) == 1:
+            runs = f'It is from one run with seed {self.seeds[0]}'
+        else:
+            seeds = ', '.join(map(str, self.seeds))
+            runs = f'It is the mean ± standard deviation of runs with seeds {seeds}'
+        if self.chosen_on == self.scored_on:
+            chosen = 'The best epoch was chosen on those same images, which flatters AP.'
+        else:
+            chosen = f'The best epoch was chosen on {self.chosen_on}.'
+        return [scored, f'{runs}, trained for {self.trained_for}.', chosen]
+
     def failures(self) -> list[str]:
         """Why each row failed."""
         return [failure for row in self.rows for failure in failures_of(row)]
+
+
+def cells(columns: Sequence[Column], rows: Sequence[Row]) -> list[list[str]]:
+    """The titles, and then each row's text."""
+    lines = [[column.text(row) for column in columns] for row in rows]
+    return [[column.title for column in columns], *lines]
 
 
 def failures_of(row: Row) -> list[str]:

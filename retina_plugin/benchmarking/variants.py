@@ -44,7 +44,7 @@ def read_sweep(name: str) -> Sweep:
 
 def _grid(values: Mapping[str, Any]) -> Sweep:
     """Every combination of the values listed under each key."""
-    choices = [each if isinstance(each, list | tuple) else [each] for each in values.values()]
+    choices = [value if isinstance(value, list | tuple) else [value] for value in values.values()]
     rows = (dict(zip(values, combination)) for combination in itertools.product(*choices))
     # A key's last part names it, unless two end alike.
     short = {key: key.rpartition('.')[2] for key in values}

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,46 +19,57 @@ from retina_plugin.commands.records.train import Train
 from retina_plugin.commands.report import Report
 from retina_plugin.commands.train import build_config
 from retina_plugin.compat.device import describe_device, use_device
-from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.catalog import load_config
-from retina_plugin.config.lookup import datasets_of
 from retina_plugin.config.overrides import apply_overrides
+from retina_plugin.data.labels.loading import load_data
+from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write, write_json
 from retina_plugin.messages import warn
 from retina_plugin.modelfile.file import trained_input
+from retina_plugin.modelfile.migration import open_checkpoint
 from retina_plugin.outputs import Outputs
+
+_FILES = ('benchmark.json', 'benchmark.md', 'benchmark.csv', 'benchmark.tex')
 
 
 def run(options: Benchmark) -> Report:
     MMLogger.get_current_instance().setLevel('WARNING')  # Counting FLOPs logs at INFO.
-    folder, rows = Path(options.work_dir), []
-    names = [f'benchmark.{kind}' for kind in ('json', 'md', 'csv', 'tex')]
+    folder = Path(options.work_dir)
     inputs = [*options.configs, *(options.checkpoints or ()), *(options.data or ())]
-    with use_device(options.device), Outputs(folder, 'benchmark', names, inputs=inputs):
+    with use_device(options.device), Outputs(folder, 'benchmark', _FILES, inputs=inputs):
         wanted = variants(options)
         for variant in wanted:  # These are said now, and not after hours of training.
             _warn_of_failures(table.make_row(variant.name, {}, [], variant.errors))
+        rows = []
         for number, variant in enumerate(wanted, start=1):
             if variant.cfg:
                 print(f'[{number}/{len(wanted)}] {variant.name}', file=sys.stderr)
             rows.append(_row(options, variant, folder))
-        found = _table(options, wanted, rows)
-        write_json(folder / 'benchmark.json', values := asdict(found))
-        text, tex = formats.markdown(found), formats.latex(found)
-        contents = f'{text}\n'.encode(), formats.csv(found), f'{tex}\n'.encode()
-        for name, content in zip(names[1:], contents):
-            with atomic_write(folder / name) as file:
-                file.write(content)
+        comparison = _table(options, wanted, rows)
+        _write(comparison, folder)
     if others := runs.of_other_rows(wanted, folder):
         listed = ', '.join(path.name for path in others)
         warn(f'Kept the runs of rows that this table lacks: {listed}')
-    return Report(values, text)
+    return Report(asdict(comparison), formats.markdown(comparison))
 
 
 def main(options: Benchmark) -> int:
-    print(report := options.call())
+    report = options.call()
+    print(report)
     return int(any('errors' in row for row in report.values['rows']))
+
+
+def _write(comparison: table.Table, folder: Path) -> None:
+    write_json(folder / 'benchmark.json', asdict(comparison))
+    contents = {
+        'benchmark.md': f'{formats.markdown(comparison)}\n'.encode(),
+        'benchmark.csv': formats.csv(comparison),
+        'benchmark.tex': f'{formats.latex(comparison, folder.resolve().name)}\n'.encode(),
+    }
+    for name, content in contents.items():
+        with atomic_write(folder / name) as file:
+            file.write(content)
 
 
 def variants(options: Benchmark) -> list[Variant]:
@@ -75,16 +87,15 @@ def variants(options: Benchmark) -> list[Variant]:
     if options.checkpoints and options.same_recipe:
         raise UserError("--same-recipe can't change how the --checkpoints were trained.")
     rows: list[Variant] = []
-    for row, written, settings in (found := [*_written(options)]):
+    written_rows = list(_written(options))
+    _, first_written, _ = written_rows[0]
+    for row, written, settings in written_rows:
         if not row.errors:
             with row.attempt('loading'):
                 if options.same_recipe and rows:
-                    mixed = recipe.with_detector(found[0][1], written)
-                    own, backbone = (
-                        _configured(options, row, mixed, settings),
-                        written.model.backbone,
-                    )
-                    row.cfg = recipe.held_equal(own, rows[0].cfg, backbone, settings)
+                    mixed = recipe.with_detector(first_written, written)
+                    own = _configured(options, row, mixed, settings)
+                    row.cfg = recipe.held_equal(own, rows[0].cfg, written.model.backbone, settings)
                 else:
                     row.cfg = _configured(options, row, copy.deepcopy(written), settings)
         rows.append(row)
@@ -97,21 +108,23 @@ def variants(options: Benchmark) -> list[Variant]:
 
 def _written(options: Benchmark) -> Iterator[tuple[Variant, Config, dict[str, Any]]]:
     """Each row, its config and its settings. A config's own sweep yields to `sweep`."""
-    sweep, taken = read_sweep(options.sweep) if options.sweep else None, set()
-    for config, given in zip(options.configs, options.checkpoints or '-' * len(options.configs)):
+    given_sweep = read_sweep(options.sweep) if options.sweep else None
+    checkpoints = options.checkpoints or ['-'] * len(options.configs)
+    names_taken = set()
+    for config, given in zip(options.configs, checkpoints):
+        checkpoint = None if given == '-' else given
         whole = Variant(Path(config.rpartition('::')[2]).name.removesuffix('.py'))
-        base, rows = Config(), [('', dict[str, Any]())]
+        base = Config()
+        rows: list[tuple[str, dict[str, Any]]] = [('', {})]
         with whole.attempt('loading'):
-            own = (base := load_config(config)).pop('sweep', None)
-            rows = [*rows_of(sweep or own, options.grid)]
+            base = load_config(config)
+            own_sweep = base.pop('sweep', None)
+            rows = list(rows_of(given_sweep or own_sweep, options.grid))
         for row, settings in rows:
-            name, checkpoint = (
-                whole.name + (f': {row}' if row else ''),
-                None if given == '-' else given,
-            )
-            while name in taken:
+            name = f'{whole.name}: {row}' if row else whole.name
+            while name in names_taken:
                 name += f' ({checkpoint or config})'
-            taken.add(name)
+            names_taken.add(name)
             yield Variant(name, checkpoint=checkpoint, errors={**whole.errors}), base, settings
 
 
@@ -120,11 +133,12 @@ def _configured(options: Benchmark, row: Variant, cfg: Config, settings: dict[st
     settings = {**options.cfg_options, **settings}
     size = settings.pop('image_size', options.image_size)
     if row.checkpoint and not size:
-        size = trained_input(load_checkpoint(row.checkpoint)).size
+        size = trained_input(open_checkpoint(row.checkpoint)).size
     # A whole pipeline counts as written in the config, so that `image_size` scales it too.
     pipelines = [key for key in settings if key.endswith('pipeline')]
     apply_overrides(cfg, {key: settings.pop(key) for key in pipelines})
     cfg.setdefault('auto_tile', False)  # Or only some rows of a table would be tiled.
+    cfg.update(auto_batch=None, auto_amp=None)  # Or a card would choose for each row by itself.
     own: dict = dict(image_size=size, cfg_options=settings, work_dir=None)
     return build_config(Train(**options.given(Train) | own), cfg, options.split)
 
@@ -132,38 +146,77 @@ def _configured(options: Benchmark, row: Variant, cfg: Config, settings: dict[st
 def _row(options: Benchmark, variant: Variant, folder: Path) -> table.Row:
     if not variant.cfg:
         return table.make_row(variant.name, {}, [], variant.errors)
-    outcomes, costs, weights = [], {}, variant.checkpoint
-    for seed in dict.fromkeys(options.seeds) if options.train else ():
+    outcomes = []
+    weights = variant.checkpoint
+    for seed in _seeds(options):
         with variant.attempt(f'training seed {seed}'):
-            outcomes.append(run := runs.train(variant, seed, folder))
+            outcome = runs.train(variant, seed, folder)
+            has_diverged = outcome['ap'] is None
             model = runs.model_of(variant, seed, folder)
-            if not weights and run['ap'] is not None and model.exists():
+            if not weights and not has_diverged and model.exists():
                 weights = str(model)  # How long NMS takes depends on them.
+            if has_diverged or _scored_stage(options) == 'val':
+                outcomes.append(outcome)
+                continue
+            with variant.attempt(f'scoring seed {seed}'):
+                outcomes.append(runs.score_trained(variant, outcome, folder))
     if variant.checkpoint and options.data:
         with variant.attempt('scoring'):
-            outcomes.append(runs.score(variant, folder))
+            outcomes.append(runs.score_checkpoint(variant, folder))
+    costs = {}
     if not options.no_costs:
         with variant.attempt('costing'):
             costs = measure(variant.cfg, weights, options.repeats)
-    _warn_of_failures(row := table.make_row(variant.name, costs, outcomes, variant.errors))
+    row = table.make_row(variant.name, costs, outcomes, variant.errors)
+    _warn_of_failures(row)
     return row
+
+
+def _seeds(options: Benchmark) -> list[int]:
+    return list(dict.fromkeys(options.seeds)) if options.train else []
+
+
+def _scored_stage(options: Benchmark) -> str:
+    """Whose data the AP is of: training's own validation, or the test loader, which has `split`."""
+    return 'val' if options.train and options.split in (None, 'val') else 'test'
 
 
 def _table(options: Benchmark, variants: list[Variant], rows: list[table.Row]) -> table.Table:
     """Raises UserError if there is nothing to show, so that an earlier table stays."""
     if all('errors' in row and not row.keys() & {'runs', 'parameters'} for row in rows):
         raise UserError('Every row failed, so no table was written.')
-    configs = {each.name: each.cfg for each in variants if each.cfg}
-    scored = datasets_of(next(iter(configs.values())), 'val' if options.train else 'test')
-    split = f'the {scored[0]["split"]} split' if options.data and scored else "each config's data"
+    configs = {variant.name: variant.cfg for variant in variants if variant.cfg}
+    equal, differing = aspects.compare(configs)
+    scored_on = None
+    if any('ap' in row for row in rows):
+        stage = _scored_stage(options)
+        scored_on = aspects.in_words(partial(aspects.data_of, stage=stage), configs)
+    trained_for = None
+    chosen_on = None
+    if options.train:
+        trained_for = aspects.in_words(aspects.length_of, configs)
+        validated_on = aspects.in_words(partial(aspects.data_of, stage='val'), configs)
+        chosen_on = scored_on if _split_holds_validation_images(options) else validated_on
     return table.Table(
-        describe_device(),
-        str(torch.__version__),
-        split if any('ap' in row for row in rows) else None,
-        [*dict.fromkeys(options.seeds)] if options.train else [],
-        *aspects.compare(configs),
-        rows,
+        device=describe_device(),
+        torch=str(torch.__version__),
+        scored_on=scored_on,
+        seeds=_seeds(options),
+        equal=equal,
+        differing=differing,
+        rows=rows,
+        backbone=aspects.in_words(aspects.backbone_of, configs),
+        trained_for=trained_for,
+        chosen_on=chosen_on,
     )
+
+
+def _split_holds_validation_images(options: Benchmark) -> bool:
+    """It does where they were held out of it, as of data with no splits of its own."""
+    if not (options.data and options.split):
+        return False
+    data = load_data(options.data, **options.given(DataOptions))
+    return data.given_name(options.split) == data.given_name('val')
 
 
 def _warn_of_failures(row: table.Row) -> None:

@@ -1,18 +1,20 @@
 import csv
 import io
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from mmdet.registry import MODELS
 from mmengine.analysis import FlopAnalyzer
 
-from retina_plugin.benchmarking import costs, formats, runs, table
+from retina_plugin.benchmarking import aspects, costs, formats, runs, table
 from retina_plugin.benchmarking.memory import peak_bytes
 from retina_plugin.commands.benchmark import variants
 from retina_plugin.commands.cli import main
 from retina_plugin.commands.records.benchmark import Benchmark
 from retina_plugin.config.catalog import load_config
+from retina_plugin.data.demo import DEMOS, draw_demo
 
 
 def rows(folder):
@@ -103,6 +105,52 @@ def test_a_sweep_resumes_and_counts_divergence(tiny_config, tmp_path, commands, 
     assert rows(tmp_path)[0]['ap']['mean'] == pytest.approx(sound['ap']['mean'], abs=1e-3)
 
 
+def test_the_test_split_is_scored_with_no_second_training(tiny_config, tmp_path, commands):
+    data = tmp_path / 'shapes'
+    draw_demo(replace(DEMOS['demo'], train_images=4, val_images=5), data)
+    # Of the drawn validation images, the last three become a test split.
+    (labels,) = (data / 'val').glob('*.json')
+    content = json.loads(labels.read_text())
+    (data / 'test').mkdir()
+    for image in content['images'][2:]:
+        (data / 'val' / image['file_name']).rename(data / 'test' / image['file_name'])
+    for split, images in (('val', content['images'][:2]), ('test', content['images'][2:])):
+        ids = {image['id'] for image in images}
+        boxes = [box for box in content['annotations'] if box['image_id'] in ids]
+        part = {**content, 'images': images, 'annotations': boxes}
+        (data / split / labels.name).write_text(json.dumps(part))
+    out = tmp_path / 'out'
+    line = f'benchmark {tiny_config} --train --data {data} --epochs 1 --no-costs --work-dir {out}'
+    assert main(line.split()) == 0
+    notes = (out / 'benchmark.md').read_text()
+    assert 'AP is on the val split of shapes.' in notes and 'chosen on those same images' in notes
+    assert 'seed 0, trained for 1 epoch.' in notes and 'Backbone: ResNet-18.' in notes
+
+    # A validation score that the test split can't have shows which of the two is reported.
+    (result,) = out.glob('*/seed_0/result.json')
+    result.write_text(json.dumps({**json.loads(result.read_text()), 'ap': 0.999}))
+    for _ in range(2):
+        assert main([*line.split(), '--split', 'test']) == 0
+    assert [command[0] for command in commands] == ['train', 'test']
+    assert load_config(commands[1][1]).test_dataloader.dataset.split == 'test'
+    metrics = json.loads((result.parent / 'test' / 'metrics.json').read_text())
+    assert rows(out)[0]['ap']['mean'] == metrics['coco/bbox_mAP'] != 0.999
+    caption = (out / 'benchmark.tex').read_text()
+    assert 'AP is on the test split of shapes.' in caption
+    assert 'chosen on the val split of shapes.' in caption and r'\label{tab:out}' in caption
+
+
+def test_rows_that_differ_are_named_in_the_notes():
+    names = 'retinanet_r18_fpn_focal_small', 'fast', 'accurate'
+    configs = {name: load_config(name) for name in names}
+    backbones = aspects.in_words(aspects.backbone_of, configs)
+    assert backbones == 'ResNet-18 (but vit_small_patch14_dinov2 for accurate)'
+    assert aspects.data_of(configs['fast'], 'val') == 'instances_val2017.json'
+    _, differing = aspects.compare(configs)
+    assert differing['box voting'] == ['fast', 'accurate']
+    assert differing['views of each image'] == ['accurate']
+
+
 def test_a_papers_sweep_applies_to_another_config():
     rows = dict(sweep='paper/ablation_gamma_alpha', grid={'image_size': [192, 768]})
     found = variants(Benchmark('retinanet_r18_fpn_focal_small', **rows))
@@ -136,7 +184,10 @@ def table_of(name):
         for seed, ap in enumerate((0.1, 0.2, 0.3, None))
     ]
     found = [table.make_row(name, {}, outcomes, {}), table.make_row('b', {}, [], {'loading': '?'})]
-    return table.Table('a CPU', '2', 'the val split', [0, 1, 2, 3], ['data'], {}, found)
+    split = 'the val split'
+    return table.Table(
+        'a CPU', '2', split, [0, 1, 2, 3], ['data'], {}, found, 'ResNet-18', '3 epochs', split
+    )
 
 
 def test_mean_spread_and_names_in_markdown():
@@ -151,6 +202,18 @@ def test_a_name_is_text_in_latex():
     name = r'{[}a\_b] 5\% \& \textbackslash{}input\{x\}-{}-'
     assert name + r' & 20.0 $\pm$ 10.0 & 1 of 4 &  \\' in lines
     assert r'\begin{tabular}{lrll}' in lines
+
+
+def test_a_large_latex_table_is_split_into_floats_that_fit():
+    scores = dict.fromkeys(runs.SCORES, 0.5)
+    outcomes = [dict(seed=seed, seconds=1, **scores) for seed in range(2)]
+    many = [table.make_row(f'row{n}', {'gflops': 1}, outcomes, {}) for n in range(45)]
+    text = formats.latex(replace(table_of('a'), rows=many), 'my_runs #2')
+    floats = text.split(r'\begin{table*}')[1:]
+    assert [part.count('\nrow') for part in floats] == [30, 15, 30, 15]
+    assert ['GFLOPs' in part for part in floats] == [False, False, True, True]
+    assert all(r'\resizebox' in part for part in floats)
+    assert text.count(r'\label{tab:my-runs-2}') == 1 and text.count(r'\ref{tab:my-runs-2}') == 3
 
 
 def test_a_name_is_text_and_a_number_is_a_number_in_csv():

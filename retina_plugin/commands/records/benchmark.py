@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from retina_plugin.commands.records.base import Command
-from retina_plugin.commands.records.test import Test
 from retina_plugin.commands.records.train import Train
 from retina_plugin.config.options import SETTINGS, Data
-from retina_plugin.options import PATH, argument, as_in, option, several, switch, whole
+from retina_plugin.options import NAME, PATH, argument, as_in, option, several, switch, whole
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,10 @@ class Benchmark(Data, Command):
     checkpoints: tuple[str, ...] | None = option(
         'A path or URL for each config, or - for none.', several(PATH)
     )
-    split: str | None = as_in(Test, 'split')
-    train: bool = switch('Train each row, and report validation AP.')
+    split: str | None = option(
+        'The split to score. By default, val with --train, and otherwise test or else val.', NAME
+    )
+    train: bool = switch('Train each row, and report its AP.')
     same_recipe: bool = switch(
         "Give every row the first row's data pipeline, backbone, optimiser and schedule."
     )
