@@ -15,9 +15,9 @@ from mmengine import Config
 
 from retina_plugin.benchmarking.variants import Variant
 from retina_plugin.config.input import input_of
-from retina_plugin.engine.hooks.best_model import metric_named
 from retina_plugin.engine.running import DIVERGED
 from retina_plugin.errors import UserError
+from retina_plugin.evaluation.headline import metric_named
 from retina_plugin.files import atomic_write, write_json
 from retina_plugin.modelfile.stored_config import plain
 

@@ -24,15 +24,22 @@ def mmdet_step(model: Any, wrapper: Any, batch: dict, precision: str, guarded: b
     """From a loader's batch to the update. The rate is 0, so that each step is the same work.
 
     Args:
-        wrapper: A config's `optim_wrapper`, with an optimiser that can be fused.
+        wrapper: A config's `optim_wrapper`, whose type is replaced.
+        guarded: Use our wrapper, which skips a bad step, in place of stock's.
     """
-    wrapper, mixed = copy.deepcopy(wrapper), precision != 'float32'
-    # Stock's wrapper has no mixed precision on a CPU.
-    guarded = guarded or (mixed and model.data_preprocessor.device.type == 'cpu')
-    wrapper.type = f'{"Guarded" * guarded}{"Amp" * mixed}OptimWrapper'
-    wrapper.update({'dtype': precision} if mixed else {})
-    wrapper.optimizer.update(lr=0.0, fused=True)
+    wrapper = copy.deepcopy(wrapper)
+    if precision == 'float32':
+        wrapper.type = 'GuardedOptimWrapper' if guarded else 'OptimWrapper'
+        wrapper.pop('dtype', None)
+    else:
+        on_cpu = model.data_preprocessor.device.type == 'cpu'  # Stock's has no 16 bits there.
+        wrapper.type = 'GuardedAmpOptimWrapper' if guarded or on_cpu else 'AmpOptimWrapper'
+        wrapper.dtype = precision
+    if wrapper.optimizer.type == 'AdamW':
+        wrapper.optimizer.fused = True
     optimiser = build_optim_wrapper(model.train(), wrapper)
+    for group in optimiser.param_groups:
+        group['lr'] = 0.0
     return lambda: model.train_step(batch, optimiser)
 
 
@@ -54,7 +61,7 @@ def torchvision_detector(size: tuple[int, int], classes: int = 80, depth: int = 
 def torchvision_step(model: Any, batch: dict, device: str, precision: str) -> Step:
     """The same step for a `torchvision_detector`, which is given the channels-last layout."""
     model.train().to(device, memory_format=torch.channels_last)
-    weights = [each for each in model.parameters() if each.requires_grad]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(weights, lr=0.0, fused=True)
     scaler = torch.amp.GradScaler(torch.device(device).type, enabled=precision == 'float16')
 
@@ -87,7 +94,8 @@ def busy_seconds(work: Callable[[], Any]) -> float | None:
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:
     """The length of the union of (start, end) spans."""
-    total, reached = 0.0, -float('inf')
+    total = 0.0
+    reached = -float('inf')
     for start, end in sorted(spans):
         total += max(0.0, end - max(start, reached))
         reached = max(reached, end)

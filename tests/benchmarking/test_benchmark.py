@@ -109,7 +109,7 @@ def test_the_test_split_is_scored_with_no_second_training(tiny_config, tmp_path,
     data = tmp_path / 'shapes'
     draw_demo(replace(DEMOS['demo'], train_images=4, val_images=5), data)
     # Of the drawn validation images, the last three become a test split.
-    (labels,) = (data / 'val').glob('*.json')
+    labels = data / 'annotations' / 'instances_val.json'
     content = json.loads(labels.read_text())
     (data / 'test').mkdir()
     for image in content['images'][2:]:
@@ -118,7 +118,7 @@ def test_the_test_split_is_scored_with_no_second_training(tiny_config, tmp_path,
         ids = {image['id'] for image in images}
         boxes = [box for box in content['annotations'] if box['image_id'] in ids]
         part = {**content, 'images': images, 'annotations': boxes}
-        (data / split / labels.name).write_text(json.dumps(part))
+        labels.with_name(f'instances_{split}.json').write_text(json.dumps(part))
     out = tmp_path / 'out'
     line = f'benchmark {tiny_config} --train --data {data} --epochs 1 --no-costs --work-dir {out}'
     assert main(line.split()) == 0

@@ -1,44 +1,59 @@
-"""What `retina doctor` finds out about a machine."""
+"""What `retina doctor` found out about a machine, as text and as JSON."""
 
 import json
 import math
-import platform
-import warnings
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass
-from importlib import metadata
 
-import torch
-from mmengine import DefaultScope
+from retina_plugin.benchmarking.doctor.paces import COCO_SIZE, Pace
+from retina_plugin.benchmarking.doctor.trials import Trial
 
-from retina_plugin.about import VERSION
-from retina_plugin.benchmarking.doctor.paces import Pace
-from retina_plugin.benchmarking.doctor.trials import Contenders, Trial
-from retina_plugin.compat import installation
-from retina_plugin.compat.device import describe_device, use_device, why_no_gpu
-from retina_plugin.compat.training import fastest_precision, is_bfloat16_faster
-from retina_plugin.errors import UserError
-from retina_plugin.ops.fast.focal_sum import has_kernel
-
-_LIBRARIES = (
-    *('torch', 'torchvision', 'triton', *installation.DISTRIBUTIONS),
-    *('numpy', 'pillow', 'timm', 'onnx', 'rasterio', 'av'),
-)
-# The images that are timed, and how often.
-_TIMING = {'cpu': ((192, 256), 2), 'cuda': ((800, 1344), 10)}
+OURS = 'ours'  # The main config.
+DEFAULT = 'default recipe'
 
 
 @dataclass(frozen=True)
 class Device:
-    """One device's trials, on two images of `timed_size`."""
+    """One device's results.
+
+    Attributes:
+        choices: Sentences on the precision and the batch that the main config would train with.
+        coco_epoch_hours: For the main config's steps, without loading or validation.
+    """
 
     name: str
     description: str
     fast_paths: dict[str, bool]
-    timed_size: tuple[int, int]
     trials: list[Trial]
     paces: list[Pace]
+    choices: list[str]
+    coco_epoch_hours: float | None
+
+    @property
+    def ok(self) -> bool:
+        """Whether every trial agreed, and our models trained. A peer may well not fit."""
+        ours = [pace for pace in self.paces if pace.contender in (OURS, DEFAULT)]
+        all_trained = not any(pace.problem for pace in ours)
+        return all_trained and all(trial.agrees for trial in self.trials)
+
+    def lines(self) -> list[str]:
+        paths_on = [name for name, is_on in self.fast_paths.items() if is_on]
+        paths_off = [name for name, is_on in self.fast_paths.items() if not is_on]
+        lines = [
+            f'Fast paths on: {", ".join(paths_on)}',
+            f'Off: {", ".join(paths_off)}',
+            *self.choices,
+            'Against the readable version:',
+            *map(_trial_row, self.trials),
+            'Training, with ResNet-50 in all but the default recipe:',
+            *map(_pace_row, self.paces),
+        ]
+        if self.coco_epoch_hours is not None:
+            digits = 0 if self.coco_epoch_hours >= 10 else 1
+            lines.append(
+                f'A COCO epoch would take about {self.coco_epoch_hours:,.{digits}f} hours here, at '
+                f'{COCO_SIZE[0]} x {COCO_SIZE[1]}, not counting loading or validation.'
+            )
+        return [f'On {self.description}', *(f'  {line}' for line in lines)]
 
 
 @dataclass(frozen=True)
@@ -51,100 +66,43 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
-        """Whether every trial agreed."""
-        return all(trial.agrees for device in self.devices for trial in device.trials)
+        """Whether every device passed."""
+        return all(device.ok for device in self.devices)
 
     def as_json(self) -> str:
         """An infinite error is written as null."""
         content = asdict(self)
-        for trial in (each for device in content['devices'] for each in device['trials']):
-            trial['error'] = None if trial['error'] == math.inf else trial['error']
+        for device in content['devices']:
+            for trial in device['trials']:
+                if trial['error'] == math.inf:
+                    trial['error'] = None
         return json.dumps({'ok': self.ok, **content}, indent=2)
 
     def __str__(self) -> str:
         lines = [', '.join(f'{name} {version}' for name, version in self.versions.items())]
         for device in self.devices:
-            on, off = (
-                ', '.join(name for name, used in device.fast_paths.items() if used == wanted)
-                for wanted in (True, False)
-            )
-            height, width = device.timed_size
-            lines += ['', f'On {device.description}', f'  Fast paths on: {on}', f'  Off: {off}']
-            lines.append(f'  Times are for ResNet-50 on {height} x {width} images, beside stock.')
-            lines += map(_row, device.trials)
-            lines.append(f'  Training on batches of 2, in {device.paces[0].precision}:')
-            lines += map(_pace_row, device.paces)
+            lines += ['', *device.lines()]
         verdict = 'Everything agrees with the readable version.'
         if not self.ok:
             verdict = 'Something FAILED. Please put this output in a bug report.'
         return '\n'.join([*lines, '', *self.notes, verdict])
 
 
-def diagnose() -> Diagnosis:
-    """Try the CPU and each NVIDIA GPU. Nothing is downloaded or written."""
-    devices, notes = [], [why_no_gpu(), installation.advice(list(installation.clashes()))]
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        DefaultScope.overwrite_default_scope('mmdet'),
-    ):
-        contenders = Contenders()
-        for name in ('cpu', *(f'cuda:{index}' for index in range(torch.cuda.device_count()))):
-            try:
-                with use_device(name):
-                    devices.append(_examine(name, contenders))
-            except UserError as error:
-                notes.append(str(error))
-    notes += [str(each.message) for each in caught if 'Triton' in str(each.message)]
-    return Diagnosis(dict(_versions()), devices, [note for note in notes if note])
-
-
-def _examine(name: str, contenders: Contenders) -> Device:
-    kind = name.partition(':')[0]
-    precisions = ['float32', *['float16'] * (kind == 'cuda')]
-    precisions += ['bfloat16'] * is_bfloat16_faster(kind)
-    size, repeats = _TIMING[kind]
-    trials = [one for each in precisions for one in contenders.trials(name, each, size, repeats)]
-    kernel = has_kernel(torch.device(name))
-    paths = {
-        'channels-last': True,
-        'one-pass loss': kind == 'cpu' or kernel,
-        'Triton kernel': kernel,
-        'folded batch norm': True,
-        'packed levels': kind == 'cuda',
-        'sparse matching': kind == 'cpu',
-        'sparse box subnet': kind == 'cpu',
-        'bfloat16': 'bfloat16' in precisions,
-    }
-    paces = contenders.paces(name, fastest_precision(kind), size, repeats)
-    return Device(name, describe_device(), paths, size, trials, paces)
-
-
-def _versions() -> Iterator[tuple[str, str]]:
-    yield 'retina-plugin', VERSION
-    yield 'Python', platform.python_version()
-    yield platform.system(), platform.release()
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            yield name, metadata.version(name)
-    if torch.version.cuda:
-        yield 'CUDA', torch.version.cuda
-
-
-def _row(trial: Trial) -> str:
-    start = f'  {trial.part:9}{trial.precision:9} {"ok" if trial.agrees else "FAILED":7}'
+def _trial_row(trial: Trial) -> str:
+    row = f'  {trial.part:15}{trial.precision:9} {"ok" if trial.agrees else "FAILED":7}'
+    if trial.problem:
+        return row + trial.problem
+    row += f'error {trial.error:.1e}'
     if trial.ms is None or trial.stock_ms is None:
-        return f'{start}{trial.problem}'
-    return (
-        f'{start}error {trial.error:<8.1e}{trial.ms:8.1f} ms, stock {trial.stock_ms:7.1f} ms'
-        f'{trial.stock_ms / trial.ms:6.1f}x'
-    )
+        return row
+    ratio = trial.stock_ms / trial.ms
+    return f'{row} {trial.ms:7.1f} ms, stock {trial.stock_ms:7.1f} ms {ratio:5.1f}x'
 
 
 def _pace_row(pace: Pace) -> str:
+    height, width = pace.size
+    row = f'  {pace.contender:15}{pace.precision:9}{pace.batch_size:3} of {height} x {width}: '
     if pace.problem:
-        return f'  {pace.contender:19}{pace.problem}'
-    idle = '' if pace.idle is None else f', card idle {pace.idle:.0%} of the time'
-    return (
-        f'  {pace.contender:19}{pace.images_per_second:7.1f} images a second, '
-        f'{pace.operations:5,} operations a step{idle}'
-    )
+        return row + pace.problem
+    row += f'{pace.images_per_second:5.1f} images a second, {pace.operations:5,} operations a step'
+    return row if pace.idle is None else f'{row}, card idle {pace.idle:.0%} of the time'

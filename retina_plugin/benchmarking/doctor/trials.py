@@ -1,41 +1,41 @@
-"""The loss, the assigner and a training step on one device: are they right, and how fast?"""
+"""Are the loss, the assigner and a training step right on a device?"""
 
 import copy
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from mmengine import Config
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from retina_plugin.benchmarking import steps
 from retina_plugin.benchmarking.costs import seconds, untrained
-from retina_plugin.benchmarking.doctor.paces import Pace, paces
 from retina_plugin.benchmarking.steps import autocast
 from retina_plugin.benchmarking.synthetic import head_inputs, level_sizes, synthetic_batch
-from retina_plugin.config.catalog import load_config
+from retina_plugin.config.lookup import type_name
 
 Size = tuple[int, int]
+Work = Callable[[], Any]
 
-OURS, STOCK = 'retinanet_r50_fpn_focal', 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'
-FAST = 'retinanet_r50_fpn_focal_fast'
-FAST_PATHS = (
+CLASSES = 80
+BOXES = 7
+_FAST_PATHS = (
     'channels_last',
-    'backbone.fold_bn',
     'bbox_head.loss_cls.one_pass',
     'bbox_head.packed_levels',
     'bbox_head.sparse_box_tower',
     'bbox_head.threshold_first',
     'train_cfg.assigner.sparse',
 )
-CHECKED_SIZE = (128, 160)
-_CLASSES = 80
+_CHECKED_SIZE = (128, 160)
 # Each is about ten times the rounding of a loss, and of a network's gradient, in that precision.
 _LOSS_LIMITS = {'float32': 1e-4, 'float16': 5e-3, 'bfloat16': 3e-2}
 _STEP_LIMIT = 5e-3
+_MOST_ROUNDING = 0.1
+_LOSS_SCALE = 1024  # Or float16's small gradients would vanish.
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Trial:
 
     Attributes:
         error: The distance from the readable version's result on the CPU, as a share of its size.
+        ms, stock_ms: The times of the loss or the assigner. A step's are in the paces.
         problem: What was raised, if it could not be run.
     """
 
@@ -57,126 +58,167 @@ class Trial:
     problem: str | None = None
 
 
-class Contenders:
-    """The main config as shipped, with its fast paths off, and stock, all with the same weights."""
+class Recipe:
+    """A config's model as shipped, and with its fast paths off, with the same random weights.
 
-    def __init__(self, config: str = OURS, stock: str = STOCK) -> None:
-        self._cfg, readable = load_config(config), load_config(config)
-        readable.merge_from_dict({f'model.{key}': False for key in FAST_PATHS})
-        configs = dict(ours=self._cfg, readable=readable, stock=load_config(stock))
+    Both stay on the CPU. A trial works on a copy, so that it leaves nothing on a card.
+    """
+
+    def __init__(self, cfg: Config) -> None:
+        self.cfg = cfg
         torch.manual_seed(0)
-        self._models = {name: untrained(cfg).train() for name, cfg in configs.items()}
-        weights = self._models['ours'].state_dict()
-        for value in weights.values():
-            if value.dim() == 1 and not value.any():  # A block that starts shut has no gradient.
-                value.fill_(0.1)
-        for model in self._models.values():
-            model.load_state_dict(weights)
-
-    def trials(self, device: str, precision: str, size: Size, repeats: int) -> Iterator[Trial]:
-        """Check each part on a small input, and time it on two images of `size`."""
-        parts: list[Any] = [
-            ('loss', 'ours', self._check_loss, self._loss),
-            ('assigner', 'ours', self._check_assigner, self._assigner),
-            ('step', 'ours', partial(self._check_step, 'ours'), self._step),
-        ]
-        for part, ours, check, work in parts:
-            try:
-                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                    error, limit = check(device, precision)
-                works = [work(name, device, precision, size) for name in (ours, 'stock')]
-                unused = 1
-                times = [[1e3 * seconds(each) for each in works] for _ in range(unused + repeats)]
-                ms, stock_ms = map(statistics.median, zip(*times[unused:]))
-                yield Trial(part, precision, error <= limit, error, limit, ms, stock_ms)
-            except Exception as fault:  # On hardware that we have not seen, it may be anything.
-                yield Trial(part, precision, False, problem=f'{type(fault).__name__}: {fault}')
-
-    def paces(self, device: str, precision: str, size: Size, repeats: int) -> list[Pace]:
-        """Time whole steps on two images of `size`, beside both peers."""
-        names = {'ours': 'ours', 'stock': 'stock'}
-        works = {label: self._step(name, device, precision, size) for label, name in names.items()}
-        peer = steps.torchvision_detector(size, _CLASSES, self._cfg.model.backbone.depth)
-        batch = synthetic_batch(2, size, 7, _CLASSES)
-        works['torchvision'] = steps.torchvision_step(peer, batch, device, precision)
-        return paces(works, 2, precision, repeats, device.startswith('cuda'))
-
-    def _check_loss(self, device: str, precision: str) -> tuple[float, float]:
-        inputs = _cast(head_inputs(CHECKED_SIZE, 2, 7, _CLASSES, 'cpu'), precision)
-        wanted = _loss_and_grads(self._on('readable', 'cpu'), _cast(inputs, 'float32'))
-        errors: list[float] = []
-        for layout in (torch.contiguous_format, torch.channels_last):
-            moved = _cast(inputs, precision, device, layout)
-            errors += map(_distance, _loss_and_grads(self._on('ours', device), moved), wanted)
-        return max(errors), _LOSS_LIMITS[precision]
-
-    def _check_assigner(self, device: str, precision: str) -> tuple[float, float]:
-        wanted = self._assigner('readable', 'cpu', 'float32', CHECKED_SIZE)()
-        found = self._assigner('ours', device, precision, CHECKED_SIZE)()
-        return (found.gt_inds.cpu() != wanted.gt_inds).float().mean().item(), 0.0
-
-    def _check_step(self, ours: str, device: str, precision: str) -> tuple[float, float]:
-        def error(name: str) -> float:
-            return max(map(_distance, self._gradient(name, device, precision), self._true_step))
-
-        # Rounding to 16 bits moves the readable version too, and shows how much is to be expected.
-        rounding = 0 if precision == 'float32' else min(error('readable'), 0.1)
-        return error(ours), _STEP_LIMIT + 3 * rounding
+        self.shipped = untrained(cfg).train()
+        for weight in self.shipped.state_dict().values():
+            if weight.dim() == 1 and weight.abs().max() < 1e-4:
+                weight.fill_(0.1)  # A block that starts shut has no gradient to compare.
+        self.readable = untrained(_without_fast_paths(cfg)).train()
+        self.readable.load_state_dict(self.shipped.state_dict())
 
     @cached_property
-    def _true_step(self) -> list[Tensor]:
-        return self._gradient('readable', 'cpu', 'float32')
-
-    def _gradient(self, name: str, device: str, precision: str) -> list[Tensor]:
-        model, scale = self._on(name, device), 1024  # Or float16's small gradients would vanish.
-        total = _total_loss(model, synthetic_batch(2, CHECKED_SIZE, 7, _CLASSES), device, precision)
-        weights = [each for each in model.parameters() if each.requires_grad]
-        grads = torch.autograd.grad(total * scale, weights)
-        return [total.detach(), torch.cat([grad.flatten() for grad in grads]) / scale]
-
-    def _loss(self, name: str, device: str, precision: str, size: Size) -> Callable[[], Any]:
-        inputs = _cast(head_inputs(size, 2, 7, _CLASSES, device), precision, device)
-        work = partial(_loss_and_grads, self._on(name, device), inputs)
-        return autocast(device, precision)(work)
-
-    def _assigner(self, name: str, device: str, precision: str, size: Size) -> Callable[[], Any]:
-        head = self._on(name, device).bbox_head
-        boxes = synthetic_batch(1, size, 100, _CLASSES)['data_samples'][0].gt_instances.to(device)
-        anchors = torch.cat(head.prior_generator.grid_priors(level_sizes(size), device=device))
-        work = partial(head.assigner.assign, InstanceData(priors=anchors), boxes)
-        return autocast(device, precision)(work)
-
-    def _step(self, name: str, device: str, precision: str, size: Size) -> Callable[[], Any]:
-        model, batch = self._on(name, device), synthetic_batch(2, size, 7, _CLASSES)
-        return steps.mmdet_step(model, self._cfg.optim_wrapper, batch, precision, name != 'stock')
-
-    def _on(self, name: str, device: str) -> Any:
-        return self._models[name].to(torch.device(device))
+    def true_step(self) -> list[Tensor]:
+        """The readable version's loss and gradient, on the CPU in float32."""
+        return _loss_and_gradient(self.readable, 'cpu', 'float32')
 
 
-def _total_loss(model: Any, batch: dict[str, Any], device: str, precision: str) -> Tensor:
-    data = model.data_preprocessor(copy.deepcopy(batch), True)
+def try_loss(
+    recipe: Recipe, stock: Any, device: str, precision: str, size: Size, repeats: int
+) -> Trial:
+    """Check the loss in both memory layouts, and time it beside stock's on images of `size`."""
+
+    def attempt() -> Trial:
+        head = copied_to(recipe.shipped.bbox_head, device)
+        inputs = _converted(head_inputs(_CHECKED_SIZE, 2, BOXES, CLASSES, 'cpu'), precision, 'cpu')
+        wanted = _head_loss(recipe.readable.bbox_head, _converted(inputs, 'float32', 'cpu'))
+        errors = []
+        for layout in (torch.contiguous_format, torch.channels_last):
+            found = _head_loss(head, _converted(inputs, precision, device, layout))
+            errors.append(_largest_distance(found, wanted))
+
+        timed = _converted(head_inputs(size, 2, BOXES, CLASSES, device), precision, device)
+        ours = partial(_head_loss, head, timed)
+        theirs = partial(_head_loss, copied_to(stock.bbox_head, device), timed)
+        with autocast(device, precision):
+            times = _median_ms([ours, theirs], repeats)
+        return _judged('loss', precision, max(errors), _LOSS_LIMITS[precision], *times)
+
+    return _guarded('loss', precision, attempt)
+
+
+def try_assigner(
+    recipe: Recipe, stock: Any, device: str, precision: str, size: Size, repeats: int
+) -> Trial:
+    """Check that every anchor is matched alike, and time the matching beside stock's."""
+
+    def attempt() -> Trial:
+        wanted = _assigning(recipe.readable, 'cpu', _CHECKED_SIZE)()
+        with autocast(device, precision):
+            found = _assigning(recipe.shipped, device, _CHECKED_SIZE)()
+            works = [_assigning(model, device, size) for model in (recipe.shipped, stock)]
+            times = _median_ms(works, repeats)
+        share_unlike = (found.gt_inds.cpu() != wanted.gt_inds).float().mean().item()
+        return _judged('assigner', precision, share_unlike, 0.0, *times)
+
+    return _guarded('assigner', precision, attempt)
+
+
+def try_step(part: str, recipe: Recipe, device: str, precision: str) -> Trial:
+    """Check a step's loss and gradient, with the layout and the TF32 settings that train."""
+
+    def error_of(model: Any) -> float:
+        return _largest_distance(_loss_and_gradient(model, device, precision), recipe.true_step)
+
+    def attempt() -> Trial:
+        # TF32 and 16 bits move the readable version too, which shows how much is to be expected.
+        is_exact = device == 'cpu' and precision == 'float32'
+        rounding = 0.0 if is_exact else min(error_of(recipe.readable), _MOST_ROUNDING)
+        return _judged(part, precision, error_of(recipe.shipped), _STEP_LIMIT + 3 * rounding)
+
+    return _guarded(part, precision, attempt)
+
+
+def copied_to(model: Any, device: str) -> Any:
+    return copy.deepcopy(model).to(torch.device(device))
+
+
+def _without_fast_paths(cfg: Config) -> Config:
+    cfg = copy.deepcopy(cfg)
+    cfg.merge_from_dict({f'model.{key}': False for key in _FAST_PATHS})
+    if type_name(cfg.model.backbone) == 'FoldedResNet':
+        cfg.model.backbone.fold_bn = False
+    return cfg
+
+
+def _judged(
+    part: str,
+    precision: str,
+    error: float,
+    limit: float,
+    ms: float | None = None,
+    stock_ms: float | None = None,
+) -> Trial:
+    return Trial(part, precision, error <= limit, error, limit, ms, stock_ms)
+
+
+def _guarded(part: str, precision: str, attempt: Callable[[], Trial]) -> Trial:
+    try:
+        return attempt()
+    except Exception as fault:  # On hardware that we have not seen, it may be anything.
+        return Trial(part, precision, False, problem=f'{type(fault).__name__}: {fault}')
+
+
+def _median_ms(works: list[Work], repeats: int) -> list[float]:
+    """They take turns, after one that is not timed."""
+    for work in works:
+        work()
+    turns = [[1e3 * seconds(work) for work in works] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*turns)]
+
+
+def _loss_and_gradient(model: Any, device: str, precision: str) -> list[Tensor]:
+    model = copied_to(model, device)
+    data = model.data_preprocessor(synthetic_batch(2, _CHECKED_SIZE, BOXES, CLASSES), True)
     with autocast(device, precision):
-        return model.parse_losses(model(**data, mode='loss'))[0]
+        total, _ = model.parse_losses(model(**data, mode='loss'))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    grads = torch.autograd.grad(total * _LOSS_SCALE, weights)
+    return [total.detach(), torch.cat([grad.flatten() for grad in grads]) / _LOSS_SCALE]
 
 
-def _cast(
-    inputs: Any, precision: str, device: str = 'cpu', layout: Any = torch.contiguous_format
+def _assigning(model: Any, device: str, size: Size) -> Work:
+    head = model.bbox_head
+    boxes = synthetic_batch(1, size, 100, CLASSES)['data_samples'][0].gt_instances.to(device)
+    anchors = torch.cat(head.prior_generator.grid_priors(level_sizes(size), device=device))
+    return partial(head.assigner.assign, InstanceData(priors=anchors), boxes)
+
+
+def _converted(
+    inputs: Any, precision: str, device: str, layout: Any = torch.contiguous_format
 ) -> Any:
+    """A copy of `head_inputs` in that precision and layout, on that device."""
+
+    def convert(level: Tensor) -> Tensor:
+        dtype = getattr(torch, precision)
+        return level.detach().to(device, dtype, memory_format=layout).requires_grad_()
+
     logits, deltas, instances, metas = inputs
-    form: Any = dict(device=device, dtype=getattr(torch, precision), memory_format=layout)
-    maps = ([one.detach().to(**form).requires_grad_() for one in each] for each in (logits, deltas))
-    return *maps, [each.to(device) for each in instances], metas
+    moved = [boxes.to(device) for boxes in instances]
+    return list(map(convert, logits)), list(map(convert, deltas)), moved, metas
 
 
-def _loss_and_grads(model: Any, inputs: Any) -> list[Tensor]:
-    losses = model.bbox_head.loss_by_feat(*inputs)
+def _head_loss(head: Any, inputs: Any) -> list[Tensor]:
+    """The total loss, and its gradient for each level's logits and deltas."""
+    logits, deltas, instances, metas = inputs
+    losses = head.loss_by_feat(logits, deltas, instances, metas)
     total: Any = sum(losses['loss_cls']) + sum(losses['loss_bbox'])
-    return [total.detach(), *torch.autograd.grad(total, inputs[0] + inputs[1])]
+    return [total.detach(), *torch.autograd.grad(total, logits + deltas)]
+
+
+def _largest_distance(found: list[Tensor], wanted: list[Tensor]) -> float:
+    return max(map(_distance, found, wanted))
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:
-    """Infinite if `found` is not all numbers."""
-    found, wanted = found.cpu().double(), wanted.double()
-    share = (found - wanted).norm() / wanted.norm().clamp(min=1e-30)
+    """As a share of the size of `wanted`. It is infinite if `found` is not all numbers."""
+    difference = found.cpu().double() - wanted.double()
+    share = difference.norm() / wanted.double().norm().clamp(min=1e-30)
     return share.nan_to_num(torch.inf, torch.inf).item()

@@ -8,7 +8,7 @@ from retina_plugin.options import switch
 
 @dataclass(frozen=True)
 class Doctor(Command):
-    """Report versions and devices, and check and time the loss, the assigner and a step.
+    """Report versions and devices, and check and time what would train on them.
 
     The result's `ok` says whether everything agreed. Nothing is downloaded or written.
     """
