@@ -24,7 +24,7 @@ from retina_plugin.commands.cli import main
 from retina_plugin.config.catalog import load_config
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.onnx_network import OnnxNetwork
-from retina_plugin.toolkit.export import graph as onnx_graph
+from retina_plugin.toolkit.export import nms_graph
 from retina_plugin.toolkit.export.check import check_graph
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
@@ -72,6 +72,8 @@ def test_onnx_runtime_alone_gives_the_detections(folder):
         np.testing.assert_allclose(scores[row, : len(found)], found.scores, atol=1e-4)
         np.testing.assert_allclose(boxes[row, :5], found.boxes[:5], atol=0.01)
         assert (labels[row, len(found) :] == -1).all()
+        marks = labels[row, :5]
+        assert np.where(marks < 0, -3 - marks, marks).tolist() == found.labels[:5].tolist()
 
 
 @pytest.mark.parametrize('options', [{}, dict(threshold='all'), dict(max_detections=3, tile=64)])
@@ -135,6 +137,10 @@ def test_a_model_whose_scores_all_tie_exports_and_finds_nothing(tmp_path, folder
         ('iou', 1.2, 'NMS keeps'),
         ('iou', 0.8, 'NMS drops'),
         ('min_score', 18, 'lowest score'),
+        ('same_object', 0.5, 'last step drops'),
+        ('same_object', 1.3, 'last step keeps'),
+        ('thresholds', 0.5, 'last step returns'),
+        ('thresholds', 2, 'last step drops'),
     ],
 )
 def test_the_check_catches_a_wrong_graph(folder, constant, factor, message):
@@ -151,7 +157,7 @@ def test_the_check_catches_a_wrong_graph(folder, constant, factor, message):
 
 
 def test_a_failed_check_leaves_the_earlier_file(tmp_path, folder, monkeypatch, capsys):
-    monkeypatch.setattr(onnx_graph, '_NMS', onnx_graph._NMS.replace('{iou}', '0.9'))
+    monkeypatch.setattr(nms_graph, 'same_object', lambda nms: 0.3)
     shutil.copy(folder / 'model.onnx', tmp_path)
     earlier = (tmp_path / 'model.onnx').read_bytes()
     assert export(folder / 'model.pth', tmp_path / 'model.onnx') == 1

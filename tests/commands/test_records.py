@@ -133,7 +133,7 @@ def test_what_a_call_takes_by_position(call, names):
 @pytest.mark.parametrize(
     ('call', 'message'),
     [
-        (lambda: rp.export('m.pth'), "missing a required argument: 'out'"),
+        (lambda: rp.import_weights('m.pth'), "missing a required argument: 'out'"),
         (lambda: rp.evaluate(None), 'model must be a path, not None'),
         (lambda: rp.train('c.py', 'data'), 'too many positional arguments'),
         (lambda: rp.train(amp='no'), "--amp must be True or False, not 'no'"),

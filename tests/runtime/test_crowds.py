@@ -152,7 +152,7 @@ def test_an_older_threshold_from_under_the_cap_never_loses_a_crowd_silently(
     assert len(found) == scored.metrics['coco/counted/dot'] == wanted
 
 
-def test_no_top_k_is_too_large_for_tensorrt(crowd, tmp_path):
+def test_a_higher_cap_keeps_its_top_ks_small_and_warns_of_tensorrts_nms(crowd, tmp_path):
     file = rp.export(
         crowd / 'model.pth', tmp_path / 'm.onnx', max_detections=7000, shape=(640, 640)
     )
@@ -160,6 +160,7 @@ def test_no_top_k_is_too_large_for_tensorrt(crowd, tmp_path):
     values = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
     sizes = [values[node.input[1]].item() for node in graph.node if node.op_type == 'TopK']
     assert sum(sizes) == 77_000 and max(sizes) == 3840
+    assert 'TensorRT' in file.warnings[0]
     assert len(rp.Detector(file)(np.full((SIDE, SIDE, 3), 255, np.uint8))) > 6000
 
 

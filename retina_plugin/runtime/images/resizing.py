@@ -89,6 +89,11 @@ class ResizeRule:
         }
 
     @property
+    def only_fits(self) -> bool:
+        """Whether it is the usual rule: bilinear, keeping the ratio, with no padding."""
+        return bool(self.scale) and self == ResizeRule(self.scale, within=self.within)
+
+    @property
     def longer_side(self) -> int | None:
         """The limit on the longer side, or None if that follows the image's own size."""
         return max(self.scale) if self.scale and max(self.scale) < MAX_SIDE else None

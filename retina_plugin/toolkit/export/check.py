@@ -13,16 +13,25 @@ from scipy.spatial import KDTree
 
 from retina_plugin.errors import UserError
 from retina_plugin.optional import require
-from retina_plugin.runtime.boxes import Boxes
+from retina_plugin.runtime.boxes import Boxes, Thresholds
 from retina_plugin.runtime.decoding import Decoding
-from retina_plugin.runtime.merging import overlaps
-from retina_plugin.runtime.onnx_network import OUTPUTS, OnnxNetwork, open_session, run_session
+from retina_plugin.runtime.images.raster import Raster
+from retina_plugin.runtime.images.values import InMemory
+from retina_plugin.runtime.merging import overlaps, same_object
+from retina_plugin.runtime.onnx_network import (
+    INPUT,
+    OUTPUTS,
+    OnnxNetwork,
+    as_batch,
+    open_session,
+    run_session,
+)
 from retina_plugin.runtime.path import Rules, detect
 from retina_plugin.runtime.settings import Settings
 from retina_plugin.runtime.view import Viewer
 from retina_plugin.toolkit.export.decode_graph import TOP_K
-from retina_plugin.toolkit.export.graph import CANDIDATES, MIN_SCORE, describe_outputs
-from retina_plugin.toolkit.predict.pixels import open_image
+from retina_plugin.toolkit.export.graph import describe_outputs
+from retina_plugin.toolkit.export.nms_graph import CANDIDATES, MIN_SCORE, THRESHOLDS
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
 # (images, height, width). Neither is the traced size. The second is a multiple of the stride, and
@@ -58,17 +67,21 @@ def check_graph(file: bytes, network: TorchNetwork, settings: Settings) -> Agree
     for count, height, width in [(1, *exported.shape)] if exported.shape else _PROBES:
         images = [_probe(rng, height, width) for _ in range(count)]
         candidates = run_session(opened, images, CANDIDATES if settings.has_nms else OUTPUTS)
-        best, every = network(images, decoding), network(images, replace(decoding, per_level=_ALL))
+        best = network(images, decoding)
+        every = network(images, replace(decoding, per_level=_ALL))
         if decoding.per_level > TOP_K:
-            best = [each.best_first().select(slice(decoding.per_level)) for each in best]
+            best = [found.best_first().select(slice(decoding.per_level)) for found in best]
         gaps += map(_check_candidates, candidates, best, every)
         if settings.has_nms:
             results = run_session(opened, images)
             for before, after in zip(candidates, results):
                 _check_nms(before, after, decoding)
+            _check_path(exported, images, results, settings)
+            _check_shown(opened, images, 0, decoding)
+            thresholds = np.array(list(settings.default_thresholds().values()))
+            _check_shown(exported.session, images, thresholds, decoding)
         else:
-            results = candidates
-        _check_path(exported, images, results, settings)
+            _check_path(exported, images, candidates, settings)
     gap = np.concatenate(gaps)
     return Agreement(len(gap), float(gap[:, :4].max()), float(gap[:, 4].max()))
 
@@ -77,11 +90,13 @@ def _check_path(
     exported: OnnxNetwork, images: list[np.ndarray], outputs: list[Boxes], settings: Settings
 ) -> None:
     """The file, opened and run as `predict` does it, must give what these outputs come to."""
-    stored, decoding = exported.settings.decoding, settings.decoding
+    decoding = settings.decoding
+    stored = exported.settings.decoding
     # With NMS inside, it is for the graph alone to drop low scores.
     stored = replace(stored, min_score=-1) if settings.has_nms else stored
     look = Viewer(exported, stored, batch_size=len(images))
-    found = detect(map(open_image, images), look, Rules(view_cap=stored.max_detections))
+    rasters = [Raster(InMemory(image)) for image in images]
+    found = detect(rasters, look, Rules(view_cap=stored.max_detections))
     for image, output, (real, _) in zip(images, outputs, found, strict=True):
         wanted = output.select(output.scores > decoding.min_score)
         wanted = wanted.cut_to(image.shape[1::-1]) if exported.shape else wanted
@@ -89,6 +104,18 @@ def _check_path(
             wanted = exported.suppress(wanted.longer_than(decoding.min_size), decoding)
         same = np.array_equal(real.boxes, wanted.boxes[: decoding.max_detections])
         _expect(same, 'the lowest score kept' if settings.has_nms else 'the detections')
+
+
+def _check_shown(
+    session: Any, images: list[np.ndarray], thresholds: Thresholds, decoding: Decoding
+) -> None:
+    """The rows with a label of 0 or more must be those that `Rules.keeps`, however ties fall."""
+    between_classes = replace(decoding, iou=same_object(decoding.nms), class_agnostic=True)
+    outputs = zip(*session.run(list(OUTPUTS), {INPUT: as_batch(images)}))
+    for found, (boxes, scores, labels) in zip(run_session(session, images), outputs):
+        shown = Boxes(boxes, scores, labels).select(labels >= 0)
+        reaching = found.select(found.reach(thresholds))
+        _check_nms(reaching, shown, between_classes, step='the last step')
 
 
 def _probe(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
@@ -103,8 +130,9 @@ def _opened_up(file: bytes) -> bytes:
     proto = onnx.load_from_string(file)
     proto.graph.output.extend(describe_outputs(CANDIDATES, None))
     for constant in proto.graph.initializer:
-        if constant.name == MIN_SCORE:
-            constant.CopyFrom(onnx.numpy_helper.from_array(np.zeros(1, np.float32), MIN_SCORE))
+        if constant.name in (MIN_SCORE, THRESHOLDS):
+            zeros = np.zeros(constant.dims, np.float32)
+            constant.CopyFrom(onnx.numpy_helper.from_array(zeros, constant.name))
     return proto.SerializeToString()
 
 
@@ -118,7 +146,8 @@ def _check_candidates(ours: Boxes, best: Boxes, every: Boxes) -> np.ndarray:
     _expect(np.abs(ranked).max() <= 1, 'the scores')
     gaps = []
     for label in np.unique(ours.labels):
-        mine, theirs = ours.select(ours.labels == label), every.select(every.labels == label)
+        mine = ours.select(ours.labels == label)
+        theirs = every.select(every.labels == label)
         _expect(len(theirs) > 0, 'the labels')
         distance, nearest = KDTree(_points(theirs)).query(_points(mine), p=np.inf)
         _expect(bool(distance.max() <= 1), 'the boxes')
@@ -136,33 +165,33 @@ def _points(found: Boxes) -> np.ndarray:
     return np.c_[found.boxes / _PIXELS, _score_units(found.scores)]
 
 
-def _check_nms(before: Boxes, after: Boxes, decoding: Decoding) -> None:
+def _check_nms(before: Boxes, after: Boxes, decoding: Decoding, step: str = 'NMS') -> None:
     """What is kept must not overlap, and what is dropped must overlap something as good."""
     before = before.select(before.scores > 0).longer_than(decoding.min_size)
     rows = {tuple(row) for row in np.c_[before.boxes, before.scores, before.labels]}
     kept = np.c_[after.boxes, after.scores, after.labels]
-    _expect(all(tuple(row) in rows for row in kept), 'the boxes that NMS returns')
+    _expect(all(tuple(row) in rows for row in kept), f'the boxes that {step} returns')
     _expect(bool((np.diff(after.scores) <= 0).all()), 'the order of detections')
     assert decoding.iou is not None
     first, second = _rivals(after, after, decoding.iou + _IOU, decoding)
-    _expect((first == second).all(), 'the boxes that NMS keeps')
-    if len(after) == decoding.max_detections:
+    _expect((first == second).all(), f'the boxes that {step} keeps')
+    if len(after) == decoding.max_detections or (after.capped and len(after)):
         before = before.select(before.scores > after.scores[-1])
     # Two boxes with no area have no IoU, and either may or may not drop the other.
     before = before.longer_than(0)
     first, second = _rivals(before, after, min(decoding.iou, 1) - _IOU, decoding)
     covered = np.unique(first[before.scores[first] <= after.scores[second]])
-    _expect(len(covered) == len(before), 'the boxes that NMS drops')
+    _expect(len(covered) == len(before), f'the boxes that {step} drops')
 
 
-def _rivals(
-    first: Boxes, second: Boxes, iou: float, decoding: Decoding
-) -> tuple[np.ndarray, np.ndarray]:
+def _rivals(first: Boxes, second: Boxes, iou: float, decoding: Decoding) -> tuple[np.ndarray, ...]:
     """The rows of the pairs that NMS compares, and that overlap by more than `iou`."""
-    groups = [each.labels * (not decoding.class_agnostic) for each in (first, second)]
+    if decoding.class_agnostic:
+        return overlaps(first.boxes, second.boxes, iou)[:2]
     pairs = [np.empty((2, 0), int)]
-    for group in np.unique(groups[0]):
-        mine, theirs = (np.flatnonzero(each == group) for each in groups)
+    for label in np.unique(first.labels):
+        mine = np.flatnonzero(first.labels == label)
+        theirs = np.flatnonzero(second.labels == label)
         i, j, _ = overlaps(first.boxes[mine], second.boxes[theirs], iou)
         pairs.append(np.stack([mine[i], theirs[j]]))
     rows, columns = np.concatenate(pairs, axis=1)

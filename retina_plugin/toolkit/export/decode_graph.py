@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from retina_plugin.ops.voting import vote
+from retina_plugin.runtime.onnx_network import NO_LABEL
 
-NO_LABEL = -1  # Marks a row that only fills the output up. Its score and box are 0.
 TOP_K = 3840  # The most that TensorRT lets one TopK give.
 _NEVER = -1e30  # A logit below any that a network gives.
 _MAX_LOG_SCALE = math.log(1000 / 16)  # MMDetection's limit on how far a box grows or shrinks.
@@ -53,8 +53,11 @@ class TopCandidates(nn.Module):
         super().__init__()
         self.base_anchors = [anchors.float() for anchors in base_anchors]
         self.strides = list(strides)
-        self.means, self.stds = torch.tensor(means).float(), torch.tensor(stds).float()
-        self.num_classes, self.per_level, self.voting = num_classes, per_level, voting
+        self.means = torch.tensor(means).float()
+        self.stds = torch.tensor(stds).float()
+        self.num_classes = num_classes
+        self.per_level = per_level
+        self.voting = voting
 
     def forward(
         self,
@@ -67,7 +70,7 @@ class TopCandidates(nn.Module):
         Give `strides` for anchors whose spacing depends on the input's size.
         """
         by_level = zip(deltas, self.base_anchors, strides or self.strides)
-        boxes = [self._boxes(*each) for each in by_level]
+        boxes = [self._boxes(*level) for level in by_level]
         flat = [level.permute(0, 2, 3, 1).flatten(1) for level in logits]
         if self.voting:
             rows = [level.reshape(level.shape[0], -1, self.num_classes) for level in flat]
@@ -92,7 +95,8 @@ class TopCandidates(nn.Module):
 
     def _best(self, logits: Tensor, boxes: Tensor) -> Candidates:
         # Padding lets a small image, which has too few anchors, take the same path.
-        logits, rounds = F.pad(logits, (0, TOP_K), value=_NEVER), list[Any]()
+        logits = F.pad(logits, (0, TOP_K), value=_NEVER)
+        rounds: list[Any] = []
         for count in in_rounds(self.per_level):
             if rounds:
                 logits = logits.scatter(1, rounds[-1].indices, _NEVER)

@@ -1,4 +1,4 @@
-"""Building the ONNX graph: the network and its decoding traced from PyTorch, then NMS."""
+"""Building the ONNX graph: the network and its decoding traced from PyTorch, then the rest."""
 
 import json
 import os
@@ -16,63 +16,15 @@ from retina_plugin.errors import UserError
 from retina_plugin.models import BatchedDetDataPreprocessor, MultiViewRetinaNet
 from retina_plugin.models.extra.torchvision_anchors import TorchvisionAnchors
 from retina_plugin.optional import require
-from retina_plugin.runtime.onnx_network import CUT_SHORT, OUTPUTS, PAD_COLOR, Shape
+from retina_plugin.runtime.onnx_network import OUTPUTS, PAD_COLOR, Shape
 from retina_plugin.runtime.settings import Settings
-from retina_plugin.toolkit.export.decode_graph import NO_LABEL, TOP_K, TopCandidates, in_rounds
+from retina_plugin.toolkit.export.bundle import why_needed
+from retina_plugin.toolkit.export.decode_graph import TOP_K, TopCandidates
+from retina_plugin.toolkit.export.nms_graph import CANDIDATES, add_detections
 from retina_plugin.toolkit.export.tracing import trace
 from retina_plugin.toolkit.predict.torch_network import stops_before_nms
 
-CANDIDATES = tuple(f'candidate_{name}' for name in OUTPUTS)
 _COMPILED = (ops.DeformConv2d, ops.ModulatedDeformConv2d, ops.CARAFEPack)  # ONNX has none of them.
-MIN_SCORE = 'min_score'  # The constant in the graph that detections must score above.
-
-# NonMaxSuppression wants a row of scores for each class, and lists (image, class, box) triples.
-# Marking those boxes and taking the best of them gives every image the same number of rows.
-_NMS = """
-nms (float[batch, n, 4] candidate_boxes, float[batch, n] candidate_scores,
-     int64[batch, n] candidate_labels) => (float[] boxes, float[] scores, int64[] labels)
-<float[1] min_score = {{{min_score}}}, float[1] iou = {{{iou}}}, float min_size = {{{min_size}}},
- int64[1] limit = {{{limit}}}, int64[1, {groups}, 1] groups = {{{group_ids}}},
- int64 group_step = {{{group_step}}}, int64 no_label = {{{no_label}}},
- int64 cut_short = {{{cut_short}}}, int64 per_level = {{{per_level}}}, {counts},
- float zero = {{0.0}}, float dropped = {{-1.0}}, int64[1] one = {{1}}, int64[1] two = {{2}},
- int64[2] image_and_box = {{0, 2}}>
-{{
-    top_left, bottom_right = Split <axis = 2> (candidate_boxes)
-    sides = Sub (bottom_right, top_left)
-    shorter = ReduceMin <axes = [2], keepdims = 0> (sides)
-    big_enough = Greater (shorter, min_size)
-    usable = Where (big_enough, candidate_scores, dropped)
-    usable_row = Unsqueeze (usable, one)
-    group = Mul (candidate_labels, group_step)
-    group_row = Unsqueeze (group, one)
-    in_group = Equal (group_row, groups)
-    by_group = Where (in_group, usable_row, dropped)
-    triples = NonMaxSuppression (candidate_boxes, by_group, limit, iou, min_score)
-    pairs = Gather <axis = 1> (triples, image_and_box)
-    kept_scores = GatherND (candidate_scores, pairs)
-    blank = Mul (candidate_scores, zero)
-    marked0 = ScatterND (blank, pairs, kept_scores)
-    {best_of_marked}
-    real = Greater (scores, zero)
-    any_labels = GatherElements <axis = 1> (candidate_labels, rows)
-    passing = Greater (candidate_scores, min_score)
-    passing_ones = Cast <to = 7> (passing)
-    passed = ReduceSum (passing_ones, one)
-    had_room = Less (passed, per_level)
-    spare = Where (had_room, no_label, cut_short)
-    labels = Where (real, any_labels, spare)
-    row_column = Unsqueeze (rows, two)
-    any_boxes = GatherND <batch_dims = 1> (candidate_boxes, row_column)
-    real_column = Unsqueeze (real, two)
-    boxes = Where (real_column, any_boxes, zero)
-}}
-"""
-_ROUND = """
-    scores{n}, rows{n} = TopK <axis = 1> (marked{n}, count{n})
-    zeros{n} = Mul (scores{n}, zero)
-    marked{next} = ScatterElements <axis = 1> (marked{n}, rows{n}, zeros{n})
-"""
 
 
 class _Traced(nn.Module):
@@ -80,9 +32,11 @@ class _Traced(nn.Module):
 
     def __init__(self, model: Any, per_level: int) -> None:
         super().__init__()
-        head, coder = model.bbox_head, model.bbox_head.bbox_coder
+        head = model.bbox_head
+        coder = head.bbox_coder
         anchors = head.prior_generator
-        self.model, self.clip = model, coder.clip_border
+        self.model = model
+        self.clip = coder.clip_border
         self.decode = TopCandidates(
             anchors.base_anchors,
             anchors.strides,
@@ -99,11 +53,13 @@ class _Traced(nn.Module):
             images = images[:, [2, 1, 0]]
         if prepare._enable_normalize:
             images = (images - prepare.mean) / prepare.std
-        height, width, step = images.shape[2], images.shape[3], prepare.pad_size_divisor
+        height, width = images.shape[2:]
+        step = prepare.pad_size_divisor
         right, below = ((side + step - 1) // step * step - side for side in (width, height))
         padded = F.pad(images, (0, right, 0, below), value=prepare.pad_value)
         logits, deltas = self.model.bbox_head(self.model.extract_feat(padded))
-        anchors, strides = self.model.bbox_head.prior_generator, None
+        anchors = self.model.bbox_head.prior_generator
+        strides = None
         if isinstance(anchors, TorchvisionAnchors):
             strides = anchors.strides_at([level.shape[-2:] for level in logits])
         boxes, scores, labels = self.decode(logits, deltas, strides)
@@ -129,16 +85,17 @@ def build_graph(model: Any, settings: Settings, shape: Shape | None = None) -> A
     traced = trace(_Traced(model, decoding.per_level).eval(), names, shape)
     proto = _with_sizes_folded(traced) if shape else onnx.load_from_string(traced)
     rows = decoding.per_level
-    rows *= 1 if rows > TOP_K else model.bbox_head.prior_generator.num_levels
+    if rows <= TOP_K:
+        rows *= model.bbox_head.prior_generator.num_levels
     if settings.has_nms:
-        rows = min(rows, decoding.max_detections)
-        nms = onnx.parser.parse_graph(_nms_text(settings, rows))
-        proto.graph.node.extend(nms.node)
-        proto.graph.initializer.extend(nms.initializer)
+        rows = add_detections(proto.graph, settings, rows)
     del proto.graph.output[:]
     proto.graph.output.extend(describe_outputs(OUTPUTS, rows, 1 if shape else 'batch'))
-    padding = {PAD_COLOR: json.dumps(_pad_color(model.data_preprocessor))} if shape else {}
-    onnx.helper.set_model_props(proto, settings.to_metadata() | padding)
+    metadata = settings.to_metadata()
+    metadata['needs_bundle'] = json.dumps(why_needed(settings))
+    if shape:
+        metadata[PAD_COLOR] = json.dumps(_pad_color(model.data_preprocessor))
+    onnx.helper.set_model_props(proto, metadata)
     onnx.checker.check_model(proto)
     return proto
 
@@ -153,7 +110,7 @@ def _with_sizes_folded(file: bytes) -> Any:
         runtime.InferenceSession(file, options, providers=['CPUExecutionProvider'])
         proto = require('onnx', 'An ONNX file').load(path)
     # At this level it writes only standard operators, but lists every domain that it knows.
-    for unused in [each for each in proto.opset_import if each.domain]:
+    for unused in [opset for opset in proto.opset_import if opset.domain]:
         proto.opset_import.remove(unused)
     return proto
 
@@ -176,32 +133,9 @@ def _pad_color(prepare: Any) -> list[float]:
     return (color if prepare._channel_conversion else color.flip(0)).tolist()
 
 
-def _nms_text(settings: Settings, rows: int) -> str:
-    decoding = settings.decoding
-    groups = 1 if decoding.class_agnostic else len(settings.classes)
-    counts = dict(enumerate(in_rounds(rows)))
-    rounds = ''.join(_ROUND.format(n=n, next=n + 1) for n in counts)
-    steps = rounds.strip().splitlines()[:-2]  # Nothing follows the last round.
-    for name in ('scores', 'rows'):
-        steps.append(f'{name} = Concat <axis = 1> ({", ".join(f"{name}{n}" for n in counts)})')
-    return _NMS.format(
-        counts=', '.join(f'int64[1] count{n} = {{{count}}}' for n, count in counts.items()),
-        best_of_marked='\n'.join(steps),
-        cut_short=CUT_SHORT,
-        per_level=decoding.per_level,
-        min_score=float(max(decoding.min_score, 0)),
-        iou=float(decoding.iou or 0),
-        min_size=float(decoding.min_size),
-        limit=rows,
-        groups=groups,
-        group_ids=', '.join(map(str, range(groups))),
-        group_step=int(not decoding.class_agnostic),
-        no_label=NO_LABEL,
-    )
-
-
 def _refuse_unsupported(model: Any, settings: Settings) -> None:
-    head, decoding = getattr(model, 'bbox_head', model), settings.decoding
+    head = getattr(model, 'bbox_head', model)
+    decoding = settings.decoding
     if not isinstance(head, RetinaHead | RetinaSepBNHead):
         raise UserError(f'export serves RetinaNet heads, not {type(head).__name__}. Use MMDeploy.')
     if isinstance(model, MultiViewRetinaNet):

@@ -70,19 +70,19 @@ def rounded(weight: np.ndarray) -> np.ndarray:
 
 def _round_kernels(graph: Any, nodes: list[str]) -> None:
     arrays = require('onnx', 'An ONNX file').numpy_helper
-    names = {each.input[1] for each in graph.node if each.op_type == 'Conv' and each.name in nodes}
-    for each in graph.initializer:
-        if each.name in names:
-            each.CopyFrom(arrays.from_array(rounded(arrays.to_array(each)), each.name))
+    names = {node.input[1] for node in graph.node if node.op_type == 'Conv' and node.name in nodes}
+    for weight in graph.initializer:
+        if weight.name in names:
+            weight.CopyFrom(arrays.from_array(rounded(arrays.to_array(weight)), weight.name))
 
 
 def _inline_copies(graph: Any) -> None:
     """The exporter stores equal weights once, and the quantiser would skip the layers that copy."""
-    weights = {each.name for each in graph.initializer}
+    weights = {weight.name for weight in graph.initializer}
     copies = [
-        each for each in graph.node if each.op_type == 'Identity' and each.input[0] in weights
+        node for node in graph.node if node.op_type == 'Identity' and node.input[0] in weights
     ]
-    source = {each.output[0]: each.input[0] for each in copies}
+    source = {node.output[0]: node.input[0] for node in copies}
     for node in copies:
         graph.node.remove(node)
     for node in graph.node:
@@ -91,7 +91,8 @@ def _inline_copies(graph: Any) -> None:
 
 def _integer_nodes(graph: Any) -> list[str]:
     """The convolutions and the simple steps between them. Norms and decoding stay float."""
-    names, integers = [], set[str]()
+    names = []
+    integers: set[str] = set()
     for node in graph.node:
         is_conv = node.op_type == 'Conv' and not any(part in node.name for part in _FLOAT_CONVS)
         needed = node.input[: _FOLLOWERS.get(node.op_type, 0)]

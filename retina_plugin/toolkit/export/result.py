@@ -1,10 +1,17 @@
 """What an export reports."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.images.resizing import ResizeRule
 from retina_plugin.runtime.onnx_network import Shape
+from retina_plugin.runtime.settings import Settings
+from retina_plugin.toolkit.export.bundle import REQUIREMENTS, SCRIPT
 from retina_plugin.toolkit.export.check import Agreement
+from retina_plugin.toolkit.export.decode_graph import TOP_K
+from retina_plugin.toolkit.export.nms_graph import NMS_BOXES
 
 MAX_AP_LOST = 1.0
 
@@ -33,6 +40,8 @@ class Exported:
         shape: The height and width of its input, if they are fixed.
         float32, int8: With `int8`, the graph before and after quantising. The second was written.
         warnings: What the user should know before using the file.
+        bundle: The folder, if the file was written in a bundle.
+        needs_bundle: Why one run of the graph does not give `predict`'s boxes, if it does not.
     """
 
     path: Path
@@ -41,6 +50,8 @@ class Exported:
     float32: Measured | None = None
     int8: Measured | None = None
     warnings: tuple[str, ...] = ()
+    bundle: Path | None = None
+    needs_bundle: str | None = None
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -52,18 +63,66 @@ class Exported:
             f'pixels and {gaps.score:.1g} in score.'
         ]
         if self.float32 and self.int8:
-            lines.append(f'{"":8}{"validation AP":>14}{"image to boxes":>16}{"size":>11}')
-            lines += [
-                f'{name:8}{one.ap:14.2f}{one.milliseconds:13.1f} ms{one.size / 1e6:8.1f} MB'
-                for name, one in (('float32', self.float32), ('INT8', self.int8))
-            ]
+            lines += _comparison(self.float32, self.int8)
+        if self.needs_bundle and not self.bundle:
             lines.append(
-                f'INT8 changes AP by {self.int8.ap - self.float32.ap:+.2f}, and runs at '
-                f'{self.float32.milliseconds / self.int8.milliseconds:.2f}x the speed on this CPU.'
+                f"The graph alone does not give `retina predict`'s boxes, as {self.needs_bundle}. "
+                'To get those with no PyTorch, export with --bundle DIR.'
             )
-        fixed = ', for one image {} high and {} wide'.format(*self.shape) if self.shape else ''
-        lines.append(f'Wrote {self.path}{" in INT8" if self.int8 else ""}{fixed}')
-        return '\n'.join([*lines, *(f'WARNING: {text}' for text in self.warnings)])
+        wrote = f'Wrote {self.path}'
+        if self.int8:
+            wrote += ' in INT8'
+        if self.shape:
+            wrote += ', for one image {} high and {} wide'.format(*self.shape)
+        lines.append(wrote)
+        if self.bundle:
+            lines += [
+                f'Copy the folder {self.bundle} to where it is to run, and there:',
+                f'  pip install -r {shlex.quote(f"{self.bundle}/{REQUIREMENTS}")}',
+                f'  python {shlex.quote(f"{self.bundle}/{SCRIPT}")} IMAGES --out found',
+            ]
+        lines += [f'WARNING: {text}' for text in self.warnings]
+        return '\n'.join(lines)
+
+
+def _comparison(float32: Measured, int8: Measured) -> list[str]:
+    lines = [f'{"":8}{"validation AP":>14}{"image to boxes":>16}{"size":>11}']
+    for name, file in (('float32', float32), ('INT8', int8)):
+        lines.append(
+            f'{name:8}{file.ap:14.1f}{file.milliseconds:13.1f} ms{file.size / 1e6:8.1f} MB'
+        )
+    lines += [
+        f'INT8 changes AP by {int8.ap - float32.ap:+.1f}, and runs at '
+        f'{float32.milliseconds / int8.milliseconds:.2f}x the speed on this CPU.',
+        'This file is for a CPU. TensorRT refuses its zero points, so give that a float file.',
+    ]
+    return lines
+
+
+def size_warnings(shape: Shape | None, trained: Input, settings: Settings) -> tuple[str, ...]:
+    """What a fixed `shape`, or the number of rows, costs a model with this input."""
+    texts = _shape_warnings(shape, trained) if shape else []
+    if settings.has_nms and settings.decoding.max_detections > TOP_K:
+        texts.append(
+            f'With over {TOP_K:,} detections the graph runs NMS in one pass, in which TensorRT '
+            f'would look at only the best {NMS_BOXES:,} candidates.'
+        )
+    return tuple(texts)
+
+
+def _shape_warnings(shape: Shape, trained: Input) -> list[str]:
+    """Say so if an image with the proportions of `shape` is not seen at the trained size."""
+    if trained.resize is None and trained.tile is None:
+        return []
+    given = (trained.tile, trained.tile) if trained.tile else shape[::-1]
+    width, height = (trained.resize or ResizeRule()).size(*given)
+    scale = min(shape[0] / height, shape[1] / width)
+    start = f'The model works on images of {height} x {width}'
+    if scale < 0.9:
+        return [f'{start}, so this shape shrinks them. Check its AP with `retina test`.']
+    if scale > 1.25:
+        return [f'{start}, so the rest of this shape is padding, which only costs time.']
+    return []
 
 
 def int8_warnings(before: Measured, after: Measured) -> list[str]:

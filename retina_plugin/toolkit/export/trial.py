@@ -56,7 +56,9 @@ class Trial:
         return small, before, after
 
     def _calibrated(self, path: Path) -> bytes:
-        detector, network, rng = Detector(path, device='cpu'), OnnxNetwork(path), random.Random(0)
+        detector = Detector(path, device='cpu')
+        network = OnnxNetwork(path, 'cpu')
+        rng = random.Random(0)
         # A tiled model has many inputs for each image, so choose again among those.
         inputs = map(detector.network_inputs, _some_paths(self.train, CALIBRATION_IMAGES))
         chosen = heapq.nsmallest(
@@ -65,11 +67,8 @@ class Trial:
         return quantise(path.read_bytes(), map(network.padded, progress('Calibrating', chosen)))
 
     def _ap(self, path: Path) -> float:
-        detector, evaluator = (
-            Detector(path, device='cpu', threshold='all'),
-            Evaluator(RetinaMetric()),
-        )
-        ap = score_dataset(detector, self.val, evaluator)['coco/bbox_mAP']
+        detector = Detector(path, device='cpu', threshold='all')
+        ap = score_dataset(detector, self.val, Evaluator(RetinaMetric()))['coco/bbox_mAP']
         if ap < 0:
             raise UserError("The validation images have no boxes of the model's classes to score.")
         return 100 * ap

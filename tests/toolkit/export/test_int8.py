@@ -45,8 +45,9 @@ def test_both_files_are_scored_as_retina_test_scores_them(tmp_path, model, data,
         scored = evaluate(path, data=data, split='val', work_dir=tmp_path)
         assert measured.ap == pytest.approx(100 * scored.metrics['coco/bbox_mAP'])
         assert measured.size == path.stat().st_size
-        assert f'{measured.ap:.2f}' in str(exported)
+        assert f'{measured.ap:.1f}' in str(exported)
         assert f'{measured.milliseconds:.1f} ms' in str(exported)
+    assert 'TensorRT refuses its zero points' in str(exported)
     # Random weights amplify rounding. A wrong scale or zero point would leave nothing.
     assert exported.float32.ap > 90 and exported.int8.ap > 50
 
