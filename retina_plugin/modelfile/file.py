@@ -88,10 +88,6 @@ def format_for(config: Mapping[str, Any], seen: str | None) -> int:  # TEMPORARY
     return FORMAT_VERSION
 
 
-def require_known_version(checkpoint: Mapping[str, Any], source: str) -> None:  # TEMPORARY
-    pass
-
-
 def seen_in(checkpoint: Mapping[str, Any]) -> str | None:
     """A file's `ModelFile.seen`. Another library's is not known to have seen anything."""
     return checkpoint.get('seen', None if 'format_version' in checkpoint else '')

@@ -73,17 +73,17 @@ def as_batch(images: Sequence[np.ndarray]) -> np.ndarray:
     return np.stack(images).transpose(0, 3, 1, 2).astype(np.float32, order='C')
 
 
-def run_session(
-    session: Any, images: Sequence[np.ndarray], outputs: Sequence[str] = OUTPUTS
-) -> list[Boxes]:
-    """Every box in (H, W, 3) RGB images of one size, withheld or not, as options may want them."""
-    batch = session.run(list(outputs), {INPUT: as_batch(images)})
-    found = []
-    for boxes, scores, marks in zip(*batch):
-        labels = np.where(marks <= WITHHELD, WITHHELD - marks, marks)
-        rows = Boxes(boxes, scores, labels, capped=CUT_SHORT in marks)
-        found.append(rows.select(labels >= 0))
-    return found
+def run_session(session: Any, images: Sequence[np.ndarray]) -> list[Boxes]:
+    """The graph's rows for each of several (H, W, 3) RGB images of one size."""
+    outputs = session.run(list(OUTPUTS), {INPUT: as_batch(images)})
+    return list(map(Boxes, *outputs))
+
+
+def every_box(rows: Boxes) -> Boxes:
+    """The rows that are boxes, with their classes. Options may want the withheld ones too."""
+    labels = np.where(rows.labels <= WITHHELD, WITHHELD - rows.labels, rows.labels)
+    found = Boxes(rows.boxes, rows.scores, labels, capped=CUT_SHORT in rows.labels)
+    return found.select(labels >= 0)
 
 
 class OnnxNetwork:
@@ -124,7 +124,7 @@ class OnnxNetwork:
         if self.shape:
             results = [self._run_fixed(image) for image in images]
         else:
-            results = run_session(self.session, images)
+            results = [every_box(rows) for rows in run_session(self.session, images)]
         if any(found.labels.max(initial=0) >= len(self.settings.classes) for found in results):
             raise UserError("The ONNX file's metadata names too few classes. Export it again.")
         return [found.select(found.scores > decoding.min_score) for found in results]
@@ -141,5 +141,5 @@ class OnnxNetwork:
         return canvas
 
     def _run_fixed(self, image: np.ndarray) -> Boxes:
-        (found,) = run_session(self.session, [self.padded(image)])
-        return found.cut_to(image.shape[1::-1])
+        (rows,) = run_session(self.session, [self.padded(image)])
+        return every_box(rows).cut_to(image.shape[1::-1])

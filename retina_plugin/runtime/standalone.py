@@ -11,14 +11,16 @@ from retina_plugin.errors import UserError, as_user_errors
 from retina_plugin.files import atomic_write
 from retina_plugin.messages import counted, warn
 from retina_plugin.outputs import PREDICTIONS, Outputs
+from retina_plugin.runtime.ahead import prepared, read_ahead
 from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.images.decoders import has_frames
 from retina_plugin.runtime.images.input import parse_bands
-from retina_plugin.runtime.images.raster import open_raster
+from retina_plugin.runtime.images.raster import Raster, open_raster
 from retina_plugin.runtime.inputs import find_files, is_video
 from retina_plugin.runtime.onnx_network import OnnxNetwork
 from retina_plugin.runtime.predictor import Choices, Predictor
 from retina_plugin.runtime.results import SOME_SKIPPED, entries, json_list
+from retina_plugin.runtime.view import View
 
 
 def main(model: Path) -> int:
@@ -63,7 +65,8 @@ def _predict(model: Path, options: argparse.Namespace) -> int:
     choices = Choices(threshold=options.threshold, tile=options.tile, bands=bands)
     predictor = Predictor(OnnxNetwork(model, options.device), choices)
     out = Path(options.out).expanduser()
-    images = detections = 0
+    images = 0
+    detections = 0
     with Outputs(out, 'predict', [PREDICTIONS]), atomic_write(out / PREDICTIONS) as file:
         with json_list(file) as extend:
             for name, found in _results(predictor, names):
@@ -79,14 +82,22 @@ def _predict(model: Path, options: argparse.Namespace) -> int:
 
 def _results(predictor: Predictor, names: Mapping[str, str]) -> Iterator[tuple[str, Boxes]]:
     """The name and the boxes of each image that can be read. A warning names any other."""
-    for path, name in names.items():
+
+    def load(path: str) -> Raster | View | UserError:
+        if is_video(path) or has_frames(path):
+            return UserError(f'{path} has frames or pages, which need `retina predict`.')
         try:
-            if is_video(path) or has_frames(path):
-                raise UserError(f'{path} has frames or pages, which need `retina predict`.')
-            found, _ = next(predictor.detect([open_raster(path, predictor.input)]))
+            image = open_raster(path, predictor.input)
+            image.check(predictor.input.tile)
+            return prepared(predictor, image)
         except UserError as error:
-            warn(f'Skipped: {error}')
+            return error
+
+    for name, image in zip(names.values(), read_ahead(predictor, load, names)):
+        if isinstance(image, UserError):
+            warn(f'Skipped: {image}')
             continue
+        found, _ = next(predictor.detect([image]))
         if found.capped:
             warn(f'The cap on detections may have cut some off in {name}. {predictor.cap_advice}')
         yield name, found

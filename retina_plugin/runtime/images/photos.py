@@ -26,6 +26,8 @@ TOO_LARGE = 'Save it as a tiled TIFF, and use --tile.'
 
 # OpenCV gives the pixels of stock MMDetection, and all 16 bits of a colour. Pillow keeps 8.
 _FLAGS = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
+# By EXIF orientation, once the sides are swapped: 1 mirrors, 0 turns upside down, and -1 does both.
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 # A JPEG's markers, each of which follows a byte of 0xFF.
 _EXIF = 0xE1
@@ -78,7 +80,7 @@ class Photo:
             ends_in_zeros = not self._is_png and content.endswith(bytes(16))
             if ends_in_zeros and content.rfind(_END) < content.rfind(bytes([0xFF, _SCAN])):
                 raise EOFError('its pixels give way to zeros')
-            return InMemory(decode(content)).turned(turn)
+            return InMemory(decode(content, turn))
 
     def pages(self) -> Iterator[Page]:
         """Each frame of an animated PNG in turn."""
@@ -92,11 +94,16 @@ class Photo:
         return math.prod(self.shape) * (2 if self.header.deep else 1)
 
 
-def decode(content: bytes) -> np.ndarray:
-    """A file's (H, W, 3) RGB values as they are stored, by OpenCV. Raises EOFError if it fails."""
+def decode(content: bytes, orientation: int = 1) -> np.ndarray:
+    """A file's (H, W, 3) RGB values in that orientation, by OpenCV. Raises EOFError if it fails."""
     pixels = cv2.imdecode(np.frombuffer(content, np.uint8), _FLAGS)
     if pixels is None:
         raise EOFError('its pixels could not be decoded')
+    # Each read of a turned view would be a copy by NumPy, which takes longer than decoding.
+    if orientation >= 5:
+        pixels = cv2.transpose(pixels)
+    if orientation in _FLIPS:
+        cv2.flip(pixels, _FLIPS[orientation], dst=pixels)
     return pixels[..., ::-1]
 
 

@@ -23,6 +23,7 @@ from retina_plugin.runtime.onnx_network import (
     OUTPUTS,
     OnnxNetwork,
     as_batch,
+    every_box,
     open_session,
     run_session,
 )
@@ -41,6 +42,7 @@ _PIXELS = 0.05  # How far a box's side may be from PyTorch's.
 _RELATIVE = 0.002  # And a score, as a share of it,
 _SMALL_SCORE = 0.005  # after this is added: ONNX Runtime's sigmoid is rough near 0.
 _IOU = 1e-4
+_SHOWN_CHECKED = 500  # The best rows. Their fate does not depend on the rest.
 _ALL = 2**31
 
 
@@ -60,28 +62,33 @@ def check_graph(file: bytes, network: TorchNetwork, settings: Settings) -> Agree
         UserError: They differ.
     """
     exported = OnnxNetwork('The exported graph', 'cpu', file)
-    opened = open_session(_opened_up(file), 'cpu') if settings.has_nms else exported.session
+    opened = open_session(_opened_up(file), 'cpu') if settings.has_nms else None
     decoding = replace(settings.decoding, min_score=-1)
     rng = np.random.default_rng(0)
     gaps: list[np.ndarray] = []
     for count, height, width in [(1, *exported.shape)] if exported.shape else _PROBES:
         images = [_probe(rng, height, width) for _ in range(count)]
-        candidates = run_session(opened, images, CANDIDATES if settings.has_nms else OUTPUTS)
+        if opened:
+            outputs = opened.run([*CANDIDATES, *OUTPUTS], {INPUT: as_batch(images)})
+            candidates = [every_box(rows) for rows in map(Boxes, *outputs[:3])]
+            last_rows = list(map(Boxes, *outputs[3:]))
+        else:
+            last_rows = run_session(exported.session, images)
+            candidates = [every_box(rows) for rows in last_rows]
         best = network(images, decoding)
         every = network(images, replace(decoding, per_level=_ALL))
         if decoding.per_level > TOP_K:
             best = [found.best_first().select(slice(decoding.per_level)) for found in best]
         gaps += map(_check_candidates, candidates, best, every)
-        if settings.has_nms:
-            results = run_session(opened, images)
-            for before, after in zip(candidates, results):
-                _check_nms(before, after, decoding)
-            _check_path(exported, images, results, settings)
-            _check_shown(opened, images, 0, decoding)
+        if opened:
+            for before, rows in zip(candidates, last_rows):
+                _check_nms(before, every_box(rows), decoding)
+                _check_shown(rows, 0, decoding)
+        _check_path(exported, images, [every_box(rows) for rows in last_rows], settings)
+        if opened:
             thresholds = np.array(list(settings.default_thresholds().values()))
-            _check_shown(exported.session, images, thresholds, decoding)
-        else:
-            _check_path(exported, images, candidates, settings)
+            for rows in run_session(exported.session, images):
+                _check_shown(rows, thresholds, decoding)
     gap = np.concatenate(gaps)
     return Agreement(len(gap), float(gap[:, :4].max()), float(gap[:, 4].max()))
 
@@ -106,16 +113,14 @@ def _check_path(
         _expect(same, 'the lowest score kept' if settings.has_nms else 'the detections')
 
 
-def _check_shown(
-    session: Any, images: list[np.ndarray], thresholds: Thresholds, decoding: Decoding
-) -> None:
+def _check_shown(rows: Boxes, thresholds: Thresholds, decoding: Decoding) -> None:
     """The rows with a label of 0 or more must be those that `Rules.keeps`, however ties fall."""
+    if len(rows) > _SHOWN_CHECKED:
+        rows = rows.select(rows.scores > rows.scores[_SHOWN_CHECKED])
+    found = every_box(rows)
+    reaching = found.select(found.reach(thresholds))
     between_classes = replace(decoding, iou=same_object(decoding.nms), class_agnostic=True)
-    outputs = zip(*session.run(list(OUTPUTS), {INPUT: as_batch(images)}))
-    for found, (boxes, scores, labels) in zip(run_session(session, images), outputs):
-        shown = Boxes(boxes, scores, labels).select(labels >= 0)
-        reaching = found.select(found.reach(thresholds))
-        _check_nms(reaching, shown, between_classes, step='the last step')
+    _check_nms(reaching, rows.select(rows.labels >= 0), between_classes, step='the last step')
 
 
 def _probe(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
