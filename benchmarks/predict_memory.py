@@ -1,14 +1,16 @@
 """Memory of `retina predict` over many images, a long video and one huge image. Linux only.
 
-python benchmarks/predict_memory.py many --images 10000
+python benchmarks/predict_memory.py many --images 100000 --no-pictures
 python benchmarks/predict_memory.py video --frames 10000
 python benchmarks/predict_memory.py huge --side 20000
 python benchmarks/predict_memory.py tiff --side 30000    # trains on it too
 
-The model is tiny and untrained, so that what is measured is everything around it.
+The model is tiny and untrained, so that what is measured is everything around it. For `many` and
+`video` its network is not even run: a stand-in gives ten boxes.
 """
 
 import argparse
+import array
 import itertools
 import multiprocessing
 import os
@@ -29,6 +31,7 @@ from retina_plugin.commands.cli import main as retina
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.resizing import apply_image_size
 from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
+from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 from retina_plugin.toolkit.video.files import Frame, video_writer
 
@@ -55,46 +58,58 @@ def save_image(path, side):
     cv2.imwrite(str(path), cv2.resize(patches, (side, side), interpolation=cv2.INTER_NEAREST))
 
 
-def watched_predict(folder, *flags):
-    """Run the command, and give the process's memory at each batch."""
-    process, seen, real = psutil.Process(), [], TorchNetwork.__call__
+def ten_boxes(network, images, decoding):
+    boxes = np.float32([[6 * place, 0, 6 * place + 5, 20] for place in range(10)])
+    found = Boxes(boxes, np.linspace(0.9, 0.1, 10, dtype=np.float32), np.arange(10) % 2)
+    return [found] * len(images)
+
+
+def watched_predict(folder, *flags, network=TorchNetwork.__call__):
+    """Run the command, and give the process's MiB at each batch: in all, and without libraries."""
+    process = psutil.Process()
+    seen = array.array('f')
 
     def watched(*args):
-        seen.append(process.memory_info())
-        return real(*args)
+        memory = process.memory_info()
+        # The system may drop libraries' pages at any time, which would hide growth in the total.
+        seen.extend([memory.rss / MIB, (memory.rss - memory.shared) / MIB])
+        return network(*args)
 
     TorchNetwork.__call__ = watched
     inputs = [str(folder / name) for name in ('model.pth', 'images')]
     assert retina(['predict', *inputs, '--out', str(folder / 'out'), '--threshold=0', *flags]) == 0
-    return seen
+    return np.reshape(seen, (-1, 2))
 
 
 def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def many(folder, count):
-    save_image(folder / 'one.jpg', 128)
+def many(folder, count, flags):
     for number in range(count):
-        os.link(folder / 'one.jpg', folder / 'images' / f'{number}.jpg')
-    report(watched_predict(folder, '--csv', '--coco'), count, 'images')
+        path = folder / 'images' / f'{number}.jpg'
+        if number % 1000 == 0:  # A file can have only so many links.
+            save_image(path, 128)
+            original = path
+        else:
+            os.link(original, path)
+    report(watched_predict(folder, '--csv', '--coco', *flags, network=ten_boxes), count, 'images')
 
 
-def video(folder, count):
+def video(folder, count, flags):
     rng = np.random.default_rng(0)
     with video_writer(folder / 'images' / 'a.mp4', (128, 96)) as write:
         for number in range(count):
             patches = Image.fromarray(rng.integers(0, 255, (6, 8, 3), dtype=np.uint8))
             write(patches, Frame(number, number / 25, 1 / 25))
-    report(watched_predict(folder, '--csv', '--counts'), count, 'frames')
+    report(watched_predict(folder, '--csv', '--counts', *flags, network=ten_boxes), count, 'frames')
 
 
 def report(seen, count, what):
     for share in (0.01, 0.1, 0.5, 1):
-        memory = seen[int(share * (len(seen) - 1))]
-        # The system may drop libraries' pages at any time, which would hide growth in the total.
-        total, own = memory.rss / MIB, (memory.rss - memory.shared) / MIB
+        total, own = seen[int(share * (len(seen) - 1))]
         print(f'after {share * count:,.0f} {what}: {total:.0f} MiB, {own:.0f} without libraries')
+    print(f'peak, with the tables at the end: {peak():.0f} MiB')
 
 
 def huge(folder, side):
@@ -104,7 +119,7 @@ def huge(folder, side):
     writer.join()
     next(Detector(folder / 'model.pth').stream([np.zeros((64, 64, 3), np.uint8)]))
     before = psutil.Process().memory_info().rss / MIB
-    seen = [memory.rss / MIB for memory in watched_predict(folder, '--tile', '640')]
+    seen = watched_predict(folder, '--tile', '640')[:, 0]
     print(f'the pixels: {3 * side * side / MIB:.0f} MiB; Python and the model: {before:.0f} MiB')
     print(f'while tiling: {min(seen):.0f} to {max(seen):.0f} MiB; peak: {peak():.0f} MiB')
 
@@ -134,15 +149,15 @@ def main():
     parser.add_argument('--images', type=int, default=10_000)
     parser.add_argument('--frames', type=int, default=10_000)
     parser.add_argument('--side', type=int, default=20_000)
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()  # The rest are for `retina predict`.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / 'images').mkdir()
         save_tiny_model(folder / 'model.pth')
         if args.case == 'many':
-            many(folder, args.images)
+            many(folder, args.images, flags)
         elif args.case == 'video':
-            video(folder, args.frames)
+            video(folder, args.frames, flags)
         else:
             dict(huge=huge, tiff=tiff)[args.case](folder, args.side)
 
