@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import retina_plugin as rp
+from retina_plugin.choices import RECIPES
 from retina_plugin.commands.cli import main, parse
 from retina_plugin.commands.records import RECORDS
 from retina_plugin.commands.tool import shipped_tools
@@ -101,7 +102,7 @@ def test_the_commands_lead_to_an_exported_model(desk, page):
 
 
 def test_training_ends_with_a_command_for_the_other_recipe(desk, monkeypatch):
-    monkeypatch.setattr('retina_plugin.commands.train.DEFAULT_CONFIG', 'narrow')
+    monkeypatch.setattr('retina_plugin.commands.advice.DEFAULT_CONFIG', 'narrow')
 
     def suggested(*config, **more):
         last = str(rp.train(*config, data='my_data', epochs=1, **more)).partition('\nFor ')[2]
@@ -109,23 +110,23 @@ def test_training_ends_with_a_command_for_the_other_recipe(desk, monkeypatch):
 
     faster = suggested(work_dir='a run', augment='none')
     assert faster.augment == 'none'
-    assert (faster.config, faster.teacher) == ('retinanet_r18_fpn_focal_photo', 'a run/model.pth')
+    assert (faster.config, faster.teacher) == ('fast', 'a run/model.pth')
     settings = {
         'model.backbone': dict(base_channels=4, init_cfg=None),
         'model.neck.in_channels': [4, 8, 16, 32],
     }
     small = dict(image_size=128, cfg_options=settings)
-    assert suggested(faster.config, **small).config == 'narrow'
+    assert suggested(faster.config, **small).config == 'default'
     assert not suggested(faster.config, teacher=faster.teacher, **small)
 
 
 def test_the_command_for_higher_ap_trains_the_defaults_model_on(desk, monkeypatch):
-    monkeypatch.setattr('retina_plugin.commands.train.DEFAULT_CONFIG', 'narrow')
+    monkeypatch.setattr('retina_plugin.commands.advice.DEFAULT_CONFIG', 'narrow')
     first = rp.train(data='my_data', epochs=1, image_size=128)
     words = shlex.split(
         str(first).partition('For higher AP, more slowly: retina ')[2].split('\n')[0]
     )
-    (desk / 'plus.py').write_text(f"_base_ = 'retina_plugin::{words[1]}.py'\n{NARROW}")
+    (desk / 'plus.py').write_text(f"_base_ = 'retina_plugin::{RECIPES[words[1]]}.py'\n{NARROW}")
     assert record_for('retina', *words).load_from == str(first.model)
     assert main(['train', 'plus.py', *words[2:], '--epochs', '1', '--work-dir', 'plus']) == 0
     assert len(load_model('plus/model.pth').build().views) == 2

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import io
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,8 @@ _SUMMARIES = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows can't hold every class name.
+        sys.stdout.reconfigure(errors='backslashreplace')
     try:
         return parse(RECORDS[_pick_command(argv)], argv[1:]).main()
     except KeyboardInterrupt as stop:

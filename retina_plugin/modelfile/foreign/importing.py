@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from mmengine.logging import print_log
 from torch import Tensor
 
-from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.lookup import set_class_count
 from retina_plugin.data.labels.text import tidy_name
@@ -17,6 +16,7 @@ from retina_plugin.files import StrPath
 from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.file import ModelFile, portable_config
 from retina_plugin.modelfile.foreign import from_mmdet, from_torchvision, makers, public, shapes
+from retina_plugin.modelfile.migration import open_checkpoint
 from retina_plugin.modelfile.weights import classes_in, weights_in
 
 _ASSUMED = "MMDetection, with no config that could be read, so the zoo's anchors are assumed"
@@ -45,7 +45,7 @@ def open_weights(source: StrPath) -> dict[str, Any]:
         UserError: It can't be fetched or read.
     """
     place = public.locate(source)
-    checkpoint = load_checkpoint(place)
+    checkpoint = open_checkpoint(place)
     if from_torchvision.renamed_weights(checkpoint):
         file, _, doubt = convert(checkpoint, place)
         if doubt:  # Training makes up for it, and scores the model as it really runs.
