@@ -21,8 +21,8 @@ import numpy as np
 
 from retina_plugin.data.labels.loading import load_data
 from retina_plugin.data.labels.records import Kind, Split
-from retina_plugin.evaluation.records import to_xywh
 from retina_plugin.files import write_json
+from retina_plugin.runtime.boxes import to_xywh
 
 
 def as_coco(split: Split, classes: list[str]) -> dict:

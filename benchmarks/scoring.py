@@ -22,9 +22,11 @@ import numpy as np
 from PIL import Image
 
 from retina_plugin.evaluation.outcome import Evaluation
-from retina_plugin.evaluation.records import ImageResult, Truth, areas_of, to_xywh
+from retina_plugin.evaluation.records import ImageResult, Truth
 from retina_plugin.evaluation.report import report
 from retina_plugin.evaluation.scoring import score
+from retina_plugin.runtime.boxes import to_xywh
+from retina_plugin.runtime.merging import areas
 from retina_plugin.toolkit.reports.error_page import write_errors
 
 # Images, classes, labelled boxes an image, detections an image, and the image's side.
@@ -47,7 +49,7 @@ def made_up(images, classes, boxes, detections, side, path):
         labels, scores = rng.integers(classes, size=detections), rng.beta(1, 12, detections)
         crowd = rng.random(boxes) < 0.01
         truth = Truth(
-            found[:boxes].copy(), labels[:boxes].copy(), crowd, crowd, areas_of(found[:boxes])
+            found[:boxes].copy(), labels[:boxes].copy(), crowd, crowd, areas(found[:boxes])
         )
         near = slice(2 * boxes)
         found[near] = np.tile(truth.boxes, (2, 1)) + rng.uniform(-9, 9, (2 * boxes, 4))

@@ -55,7 +55,7 @@ def figures(found, labelled, num_classes):
     for each, instances in zip(found, labelled):
         predicted = dict(bboxes=each.boxes, scores=each.scores, labels=each.labels)
         results.append(result_of(dict(instances=instances, pred_instances=predicted)))
-    summary = score(results, num_classes, max_detections=max(1, *map(len, found))).summary
+    summary = score(results, num_classes).summary
     return f'{summary["mAP"]:.3f} | {summary["mAP_50"]:.3f}'
 
 

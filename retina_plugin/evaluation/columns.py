@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from retina_plugin.evaluation.instances import as_instances
 from retina_plugin.evaluation.records import ImageResult, Truth, result_of
 from retina_plugin.runtime.boxes import Boxes
 
-_EMPTY = result_of(dict(pred_instances=Boxes.none().as_instances()), needs_truth=False)
+_EMPTY = result_of(dict(pred_instances=as_instances(Boxes.none())), needs_truth=False)
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,28 @@ def as_columns(
     and at most `max_detections` of a class in an image.
     """
     results = results or [_EMPTY]
-    truths = _joined([each.truth for each in results], [each.name for each in fields(Truth)])
+    truths = _joined([result.truth for result in results], [field.name for field in fields(Truth)])
     found = _joined(results, ['boxes', 'scores', 'labels'])
-    ids = [(isinstance(each.image_id, str), each.image_id) for each in results]
+    ids = [(isinstance(result.image_id, str), result.image_id) for result in results]
     by_id = np.argsort(sorted(range(len(ids)), key=ids.__getitem__))
     order = np.lexsort((by_id[found['images']], -found['scores'], found['labels']))
     order = order[_scored(results, found)[order]]
     if max_detections is not None:
-        groups = found['labels'][order] * len(results) + found['images'][order]
-        by_group = np.argsort(groups, kind='stable')
-        order = order[np.sort(by_group[places_in_runs(groups[by_group]) < max_detections])]
+        order = order[ranks_in_image(found['labels'][order], found['images'][order]) < max_detections]
     kept = _scored(results, truths)
     return (
         Labelled(**{name: column[kept] for name, column in truths.items()}),
         Ranked(**{name: column[order] for name, column in found.items()}),
     )
+
+
+def ranks_in_image(labels: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """For each detection, how many of its class and image come before it."""
+    groups = labels * (images.max(initial=0) + 1) + images
+    by_group = np.argsort(groups, kind='stable')
+    ranks = np.empty(len(groups), np.int64)
+    ranks[by_group] = places_in_runs(groups[by_group])
+    return ranks
 
 
 def places_in_runs(values: np.ndarray) -> np.ndarray:
@@ -59,15 +67,15 @@ def places_in_runs(values: np.ndarray) -> np.ndarray:
 
 
 def _joined(records: Sequence[Any], names: list[str]) -> dict[str, np.ndarray]:
-    columns = {name: np.concatenate([getattr(each, name) for each in records]) for name in names}
-    images = np.repeat(np.arange(len(records)), [len(each.labels) for each in records])
+    columns = {name: np.concatenate([getattr(record, name) for record in records]) for name in names}
+    images = np.repeat(np.arange(len(records)), [len(record.labels) for record in records])
     return columns | {'images': images}
 
 
 def _scored(results: Sequence[ImageResult], columns: dict[str, np.ndarray]) -> np.ndarray:
     """Whether each row's class is labelled in its image."""
     kinds: dict[tuple[int, ...], int] = {}  # As few as there are data sets.
-    kind_of = np.array([kinds.setdefault(each.unlabelled, len(kinds)) for each in results])
+    kind_of = np.array([kinds.setdefault(result.unlabelled, len(kinds)) for result in results])
     scored = np.ones(len(columns['labels']), dtype=bool)
     for unlabelled, kind in kinds.items():
         if unlabelled:

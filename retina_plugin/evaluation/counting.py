@@ -34,7 +34,7 @@ def count_errors(results: Sequence[ImageResult], review: Review) -> dict[int, Co
     errors = np.bincount(cells % classes, np.abs(np.bincount(cell_of, signs)), classes)
     counted, wanted = (np.bincount(labels[signs == sign], minlength=classes) for sign in (1, -1))
     scored_images = np.full(classes, len(results))
-    for unlabelled, number in Counter(each.unlabelled for each in results).items():
+    for unlabelled, number in Counter(result.unlabelled for result in results).items():
         scored_images[list(unlabelled)] -= number
     return {
         label: Count(

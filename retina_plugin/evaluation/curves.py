@@ -30,7 +30,8 @@ class Curve:
     def from_matches(cls, scores: np.ndarray, correct: np.ndarray, objects: int) -> 'Curve':
         """From each detection's score and whether it found one of `objects` (> 0) boxes."""
         order = np.argsort(-scores, kind='stable')
-        scores, found = scores[order], np.cumsum(correct[order])
+        scores = scores[order]
+        found = np.cumsum(correct[order])
         # No threshold separates equal scores, so only the last of a run is a point.
         last = np.flatnonzero(np.diff(scores, append=-np.inf))
         return cls(scores[last], found[last] / (last + 1), found[last] / objects)
@@ -38,8 +39,10 @@ class Curve:
     def at(self, threshold: float) -> OperatingPoint:
         """What this threshold gives. If it keeps nothing, the precision is 0 too."""
         reached = int((self.scores >= threshold).sum())
-        precision, recall = (np.r_[0, each][reached] for each in (self.precision, self.recall))
-        return OperatingPoint(float(threshold), float(precision), float(recall))
+        if not reached:
+            return OperatingPoint(float(threshold), 0.0, 0.0)
+        last = reached - 1
+        return OperatingPoint(float(threshold), float(self.precision[last]), float(self.recall[last]))
 
     def best(self) -> OperatingPoint | None:
         """The point with the highest F1, or None if no detection is right."""

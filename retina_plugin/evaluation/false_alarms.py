@@ -39,12 +39,12 @@ class FalseAlarms:
         """From all that the network gave, at whatever score."""
         by_label = np.array([thresholds.get(name, DEFAULT_THRESHOLD) for name in classes])
         rules = Rules(thresholds=by_label, same_object=same_object)
-        return cls(classes, [each.select(rules.keeps(each)) for each in found])
+        return cls(classes, [result.select(rules.keeps(result)) for result in found])
 
     @property
     def by_class(self) -> dict[str, int]:
         """How many there are of each class, in all the images."""
-        labels = np.concatenate([each.labels for each in self.results])
+        labels = np.concatenate([result.labels for result in self.results])
         return dict(zip(self.classes, np.bincount(labels, minlength=len(self.classes)).tolist()))
 
     @property
@@ -53,7 +53,7 @@ class FalseAlarms:
 
     @property
     def images_with_any(self) -> int:
-        return sum(len(each) > 0 for each in self.results)
+        return sum(len(result) > 0 for result in self.results)
 
     @property
     def per_image(self) -> float:
@@ -61,15 +61,16 @@ class FalseAlarms:
 
     def as_evaluation(self) -> Evaluation:
         """One in which each of them is a mistake."""
-        scores, every = score(self.results, len(self.classes)), dict.fromkeys(self.classes, 0.0)
+        scores = score(self.results, len(self.classes))
+        every = dict.fromkeys(self.classes, 0.0)
         return Evaluation(
             self.classes, self.results, scores, every, reading=self.reading, same_object=1.0
         )
 
     def metrics(self) -> dict[str, float]:
         """`per_image`, and each class's part of it."""
-        each = {f'{PER_IMAGE}/{name}': n / len(self.results) for name, n in self.by_class.items()}
-        return {PER_IMAGE: self.per_image, **each}
+        by_class = {f'{PER_IMAGE}/{name}': n / len(self.results) for name, n in self.by_class.items()}
+        return {PER_IMAGE: self.per_image, **by_class}
 
     def __repr__(self) -> str:
         return f'FalseAlarms({len(self.results):,} images, {self.per_image:.3f} an image)'

@@ -1,177 +1,199 @@
 """Validation and test loops whose scores don't depend on the batch size.
 
-A batch is padded to its largest image, which changes the scores near the others' edges. These loops
-split a batch wherever the image size changes. They predict a large image by tiles, and score it
-whole. They also give a crowd the room that a config's usual cap denies it.
+They run a batch in parts of one shape, predict a large image by tiles and score it whole, and give
+a crowd the room that a config's usual cap denies it.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from mmdet.registry import LOOPS
-from mmdet.structures import DetDataSample
-from mmengine.dataset import pseudo_collate
+from mmengine.device import get_device
+from mmengine.logging import print_log
 from mmengine.runner import BaseLoop, TestLoop, ValLoop, autocast
 
 from retina_plugin.compat.training import without_losses
 from retina_plugin.config.input import input_of
-from retina_plugin.data.samples.tiled import LargeImage
+from retina_plugin.evaluation.batches import (
+    Batch,
+    ShapeSampler,
+    length_of,
+    part_of,
+    pixels_an_image,
+    runs_of_one_size,
+    scoring_loader,
+)
 from retina_plugin.evaluation.budget import NOTABLE, room_in
-from retina_plugin.evaluation.extra_views import ExtraViews
-from retina_plugin.evaluation.metric import retina_metrics
-from retina_plugin.progress import progress
+from retina_plugin.evaluation.capping import can_grow, last_stage, nms_of
+from retina_plugin.evaluation.detecting import CappedModel, Step
+from retina_plugin.evaluation.instances import boxes_of
+from retina_plugin.evaluation.metric import RetinaMetric, retina_metrics
+from retina_plugin.models.fast.fallback import foreign_code
+from retina_plugin.ops.fast.paths import takes_gpu_path
 from retina_plugin.runtime.boxes import Boxes
-from retina_plugin.runtime.cap import can_grow, default_cap, last_stage, nms_of, with_cap
-from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules, Sight, by_tiles
+from retina_plugin.runtime.cap import default_cap
+from retina_plugin.runtime.path import DEFAULT_THRESHOLD
+
+# Two images of 800 x 1333. More are no faster on a CPU, where running out of memory ends the run.
+_CPU_PIXELS = 2_200_000
 
 
-def runs_of_one_size(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The batch in parts, in order: distributed scoring gathers results by position."""
-    augmented = isinstance(batch['inputs'][0], list | tuple)  # TTA: a batch for each view.
-    views = batch['inputs'] if augmented else [batch['inputs']]
-    start = 0
-    for _, run in itertools.groupby([view.shape for view in image] for image in zip(*views)):
-        part = slice(start, start := start + len(list(run)))
-        yield {
-            key: [view[part] for view in value] if augmented else value[part]
-            for key, value in batch.items()
-        }
-
-
-class _Region(NamedTuple):
-    """A window on a large image, which `detect` can cut into smaller ones."""
-
-    x1: int
-    y1: int
-    x2: int
-    y2: int
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.x2 - self.x1, self.y2 - self.y1
-
-    def within(self, window: np.ndarray) -> tuple[int, ...]:
-        return tuple((window + self[:2] * 2).tolist())
-
-
-def _step(loop: Any, stage: str, batch: Any) -> list[Any]:
-    """The batch's outputs. A sample that a limit may have cut short is marked as `capped`."""
-    model = loop.runner.model
-    with autocast(enabled=loop.fp16), with_cap(model, loop.cap, loop.confident) as short:
-        outputs = getattr(model, f'{stage}_step')(batch)
-    for sample in outputs if loop.cap else ():
-        scores = getattr(getattr(sample, 'pred_instances', None), 'scores', None)
-        if scores is not None and (any(short) or (scores >= loop.confident).sum() >= loop.cap):
-            sample.set_metainfo(dict(capped=True))
-    return without_losses(outputs, getattr(loop, f'{stage}_loss'))
-
-
-def _sight(sample: DetDataSample, no_data: np.ndarray | None) -> Sight:
-    size = tuple(sample.get('ori_shape', (0, 0))[1::-1])
-    given = np.flip(sample.get('img_shape', (0, 0))[:2])
-    # Resizing rounds a side up by half a pixel at most.
-    padded = (
-        all(size) and (given > np.multiply(size, sample.get('scale_factor', np.inf)) + 0.75).any()
-    )
-    found = replace(Boxes.of_instances(sample.pred_instances), capped=sample.get('capped', False))
-    return Sight(found, no_data, size if padded else None)
-
-
-def _whole(loop: Any, stage: str, batch: Any) -> list[Any]:
-    """Each image's sample. One with more than upright boxes, such as masks, stays as it came."""
-    rules = Rules(view_cap=loop.cap, input=loop.input)
-    # First, so that a hook which keeps the features has those of the batch itself.
-    extras = ExtraViews(rules, partial(_step, loop, stage)).of_batch(batch)
-    outputs = _step(loop, stage, batch)
-    for sample, extra in zip(outputs, extras):
-        instances = getattr(sample, 'pred_instances', {})
-        has_boxes_only = set(instances.keys()) == {'bboxes', 'scores', 'labels'}
-        if has_boxes_only and instances['bboxes'].shape[-1] == 4:
-            found = rules.seen(_sight(sample, sample.pop('no_data', None)))
-            found = rules.kept(rules.joined(found, extra))
-            sample.pred_instances = found.as_instances().to(instances['scores'].device)
-    return outputs
-
-
-def _by_tiles(loop: Any, stage: str, image: LargeImage) -> DetDataSample:
-    """A whole image's sample. Hooks with a method `after_tiles` get each batch's outputs."""
-
-    def look(windows: Iterable[Any]) -> Iterator[Sight]:
-        while batch := list(itertools.islice(windows, loop.dataloader.batch_size or 1)):
-            outputs = _step(loop, stage, pseudo_collate(list(map(image.sample, batch))))
-            loop.runner.call_hook('after_tiles', outputs=outputs)
-            yield from map(_sight, outputs, (image.raster(each).read()[1] for each in batch))
-
-    region, shape = _Region(*image.info['region']), (image.info['height'], image.info['width'])
-    bar = partial(progress, 'Tiles')
-    rules = Rules(image.tile, view_cap=loop.cap, input=loop.input)
-    extra = ExtraViews(rules, partial(_step, loop, stage)).of_large_image(image)
-    found = rules.kept(rules.joined(by_tiles(region, look, rules, bar), extra))
-    return DetDataSample(
-        metainfo=dict(image.info, ori_shape=shape, img_shape=shape, capped=found.capped),
-        pred_instances=found.moved(region.x1, region.y1).as_instances(),
-    )
-
-
-@torch.no_grad()
-def _run_iter(loop: Any, stage: str, idx: int, batch: Any) -> None:
-    large = batch.get('large_image')
-    for part in [batch] * len(large) if large else runs_of_one_size(batch):
-        loop.runner.call_hook(f'before_{stage}_iter', batch_idx=idx, data_batch=part)
-        # A large image is taken out of the batch, so that only one's pixels are held.
-        outputs = [_by_tiles(loop, stage, large.pop(0))] if large else _whole(loop, stage, part)
-        loop.evaluator.process(data_samples=outputs, data_batch=part)
-        loop.runner.call_hook(
-            f'after_{stage}_iter', batch_idx=idx, data_batch=part, outputs=outputs
-        )
-
-
-class _Capping(BaseLoop):
-    """Settles how many boxes a view may give, before each run.
+class _Unpadded(BaseLoop):
+    """What the two loops share.
 
     Args:
         max_detections: The cap, in place of the one that suits the model and the data.
     """
 
-    cap: int | None = None
-    confident = DEFAULT_THRESHOLD  # A cap that cuts off a box with this score is reported.
+    stage: str
     evaluator: Any
+    fp16: bool
+    dataloader: Any
 
     def __init__(self, *args: Any, max_detections: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.max_detections = max_detections
-        self.input = input_of(getattr(self.runner, 'cfg', None) or {})  # For its extra views.
+        self.dataloader = scoring_loader(self.dataloader)
+        self._most_that_fit: int | None = None  # Known once the device has run out of memory.
+        model_input = input_of(getattr(self.runner, 'cfg', None) or {})
+        self._scored = CappedModel(self.runner.model, self._step, model_input)
+        self._uncapped: CappedModel | None = None  # For what `predict` would draw past the cap.
 
     def run(self) -> Any:
-        metrics, stage = retina_metrics(self.evaluator), last_stage(self.runner.model)
-        configured = None if stage is None else stage.test_cfg['max_per_img']
-        self.cap = self.max_detections or configured
-        for metric in metrics:
-            metric.nms = nms_of(self.runner.model)
-        # Any other metric is a benchmark's, and goes with the config's cap.
-        if metrics and configured and can_grow(stage) and not self.max_detections:
-            room = room_in(self.dataloader.dataset) or configured
-            self.cap = default_cap(configured, min(room, metrics[0].max_detections or room))
-            self.confident = NOTABLE if self.cap > configured else DEFAULT_THRESHOLD
+        sampler = self.dataloader.sampler
+        if isinstance(sampler, ShapeSampler):
+            sampler.order = None
+            # Only our metric can put the images back in order.
+            if retina_metrics(self.evaluator) == list(self.evaluator.metrics):
+                sampler.sort_by_shape()
         return super().run()  # type: ignore[safe-super]
 
+    def _prepare(self) -> None:
+        """At the first batch, as a hook may have changed the loader or the model until then."""
+        metrics = retina_metrics(self.evaluator)
+        sampler = self.dataloader.sampler
+        for metric in metrics:
+            metric.nms = nms_of(self.runner.model)
+            metric.order = sampler.order if isinstance(sampler, ShapeSampler) else None
+        self._settle_cap(metrics)
+
+    def _settle_cap(self, metrics: list[RetinaMetric]) -> None:
+        model = self.runner.model
+        head = last_stage(model)
+        configured = None if head is None else head.test_cfg['max_per_img']
+        cap = self.max_detections or configured
+        self._scored = CappedModel(model, self._step, self._scored.input, cap)
+        self._uncapped = None
+        # Any other metric is a benchmark's, and goes with the config's cap.
+        if self.max_detections or not (metrics and configured and can_grow(head)):
+            return
+        metric = metrics[0]
+        room = room_in(self.dataloader.dataset)
+        lifted = default_cap(configured, min(room.boxes, metric.max_detections or room.boxes))
+        confident = NOTABLE if lifted > configured else DEFAULT_THRESHOLD
+        with_room = replace(self._scored, cap=lifted, confident=confident)
+        if room.is_needed:
+            self._scored = with_room
+        elif metric.report_dir and lifted > configured:
+            self._scored = replace(self._scored, confident=metric.lowest_threshold)
+            self._uncapped = with_room
+
+    @torch.no_grad()
+    def run_iter(self, idx: int, data_batch: Any) -> None:
+        def begin(part: Batch) -> None:
+            self.runner.call_hook(f'before_{self.stage}_iter', batch_idx=idx, data_batch=part)
+
+        def on_whole_images(part: Batch) -> list[Any]:
+            begin(part)
+            return self._scored.on_whole_images(part)
+
+        def end(part: Batch, outputs: list[Any]) -> None:
+            self.evaluator.process(data_samples=outputs, data_batch=part)
+            self._look_past_cap(part, outputs)
+            self.runner.call_hook(
+                f'after_{self.stage}_iter', batch_idx=idx, data_batch=part, outputs=outputs
+            )
+
+        if idx == 0:
+            self._prepare()
+        if 'large_image' not in data_batch:
+            for run in runs_of_one_size(data_batch, self._padding_divisor()):
+                for part, outputs in self._in_parts_that_fit(on_whole_images, run):
+                    end(part, outputs)
+            return
+        batch_size = self.dataloader.batch_size or 1
+        while data_batch['large_image']:
+            begin(data_batch)
+            image = data_batch['large_image'].pop(0)  # So that only one's pixels are held.
+            end(data_batch, [self._scored.on_large_image(image, self._on_tiles, batch_size)])
+
+    def _step(self, batch: Batch) -> list[Any]:
+        with autocast(enabled=self.fp16):
+            outputs = getattr(self.runner.model, f'{self.stage}_step')(batch)
+        return without_losses(outputs, getattr(self, f'{self.stage}_loss'))
+
+    def _on_tiles(self, tiles: Batch) -> list[Any]:
+        """Hooks with a method `after_tiles` get the outputs."""
+        samples = []
+        for _, outputs in self._in_parts_that_fit(self._scored.on_views, tiles):
+            self.runner.call_hook('after_tiles', outputs=outputs)
+            samples += outputs
+        return samples
+
+    def _padding_divisor(self) -> int:
+        """The preprocessor's. It is 1 where code that is not stock's may pad in another way."""
+        model = getattr(self.runner.model, 'module', self.runner.model)
+        written_in = getattr(getattr(model, 'predict', None), '__module__', '')
+        if not written_in.startswith('mmdet.') or any(foreign_code(model.data_preprocessor)):
+            return 1
+        return getattr(model.data_preprocessor, 'pad_size_divisor', 1)
+
+    def _in_parts_that_fit(self, step: Step, batch: Batch) -> Iterator[tuple[Batch, list[Any]]]:
+        """Each part with its outputs. The parts are halved if the device runs out of memory."""
+        done = 0
+        while done < length_of(batch):
+            part = part_of(batch, slice(done, done + self._part_length(batch)))
+            try:
+                outputs = step(part)
+            except torch.cuda.OutOfMemoryError:
+                if length_of(part) == 1:
+                    raise
+                self._most_that_fit = length_of(part) // 2
+                print_log(f'Out of memory: scoring {self._most_that_fit} at a time.', 'current')
+                continue
+            done += length_of(part)
+            yield part, outputs
+
+    def _part_length(self, batch: Batch) -> int:
+        if takes_gpu_path(torch.device(get_device())):
+            return self._most_that_fit or length_of(batch)
+        return max(1, _CPU_PIXELS // pixels_an_image(batch))
+
+    def _look_past_cap(self, batch: Batch, outputs: list[Any]) -> None:
+        """Predict again each image in which the cap may have cut off what `predict` draws."""
+        if self._uncapped is None:
+            return
+        uncapped: list[Boxes | None] = [None] * len(outputs)
+        for place, sample in enumerate(outputs):
+            if sample.get('capped'):
+                (again,) = self._uncapped.on_whole_images(part_of(batch, slice(place, place + 1)))
+                found = boxes_of(again.pred_instances)
+                uncapped[place] = replace(found, capped=again.get('capped', False))
+        for metric in retina_metrics(self.evaluator):
+            metric.add_uncapped(uncapped)
+
 
 @LOOPS.register_module()
-class UnpaddedValLoop(_Capping, ValLoop):
+class UnpaddedValLoop(_Unpadded, ValLoop):
     """`ValLoop`, with each image scored as it would be alone, and a `TiledDataset` by tiles."""
 
-    def run_iter(self, idx: int, data_batch: Any) -> None:
-        _run_iter(self, 'val', idx, data_batch)
+    stage = 'val'
 
 
 @LOOPS.register_module()
-class UnpaddedTestLoop(_Capping, TestLoop):
+class UnpaddedTestLoop(_Unpadded, TestLoop):
     """`TestLoop`, with each image scored as it would be alone, and a `TiledDataset` by tiles."""
 
-    def run_iter(self, idx: int, data_batch: Any) -> None:
-        _run_iter(self, 'test', idx, data_batch)
+    stage = 'test'

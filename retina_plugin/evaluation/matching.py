@@ -11,7 +11,7 @@ import numpy as np
 from pycocotools import mask
 
 from retina_plugin.evaluation.columns import Labelled, Ranked
-from retina_plugin.evaluation.records import to_xywh
+from retina_plugin.runtime.boxes import to_xywh
 
 NO_BOX = -1
 _BLOCK = 256  # Detections compared at once.
@@ -38,7 +38,8 @@ def overlapping(
 ) -> Pairs:
     """The pairs in one image whose IoU reaches `same_class` or `other_class`."""
     parts = [(np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64), np.zeros(0))]
-    truth, crowd = to_xywh(labelled.boxes), labelled.crowd.astype(np.uint8)
+    truth = to_xywh(labelled.boxes)
+    crowd = labelled.crowd.astype(np.uint8)
     for detections, boxes in _blocks(labelled, found):
         iou = np.asarray(mask.iou(to_xywh(found.boxes[detections]), truth[boxes], crowd[boxes]))  # type: ignore[arg-type]
         same = found.labels[detections, None] == labelled.labels[boxes]
@@ -53,7 +54,8 @@ def _blocks(labelled: Labelled, found: Ranked) -> Iterator[tuple[np.ndarray, np.
     images, firsts, counts = np.unique(labelled.images, return_index=True, return_counts=True)
     starts, ends = np.searchsorted(found.images[by_image], [images, images + 1])
     for first, count, start, end in zip(firsts, counts, starts, ends):
-        detections, boxes = by_image[start:end], np.arange(first, first + count)
+        detections = by_image[start:end]
+        boxes = np.arange(first, first + count)
         if len(detections) > _BLOCK:
             axis = np.ptp(found.boxes[detections, :2], axis=0).argmax()
             detections = detections[np.argsort(found.boxes[detections, axis])]
@@ -73,12 +75,15 @@ def first_come(pairs: Pairs, crowd: np.ndarray) -> Pairs:
 
     A detection's pairs must be together, and the earlier detection chooses first.
     """
-    chosen, taken, served = [], bytearray(len(crowd)), None
+    chosen = []
+    taken = bytearray(len(crowd))
+    served = None
     rows = zip(pairs.detections.tolist(), pairs.boxes.tolist(), crowd[pairs.boxes].tolist())
     for row, (detection, box, is_crowd) in enumerate(rows):
         if detection != served and not taken[box]:
             chosen.append(row)
-            served, taken[box] = detection, not is_crowd
+            served = detection
+            taken[box] = not is_crowd
     return pairs[np.array(chosen, dtype=np.int64)]
 
 

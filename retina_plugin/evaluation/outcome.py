@@ -12,6 +12,7 @@ from retina_plugin.evaluation.mistakes import Kind, Review
 from retina_plugin.evaluation.records import ImageResult
 from retina_plugin.evaluation.scoring import ClassScore, Scores, curves_of
 from retina_plugin.evaluation.thresholds import best_points
+from retina_plugin.messages import points
 from retina_plugin.runtime.images.input import Input
 from retina_plugin.runtime.merging import SAME_OBJECT
 from retina_plugin.runtime.path import DEFAULT_THRESHOLD, Rules
@@ -43,13 +44,13 @@ class Evaluation:
 
     @property
     def summary(self) -> dict[str, float]:
-        """mAP, mAP_50, mAP_75, mAP_s, mAP_m and mAP_l. Each is -1 if there was nothing to find."""
+        """mAP, AR and their kin, as fractions. Each is -1 if there was nothing to find."""
         return self.scores.summary
 
-    @property
+    @cached_property
     def by_class(self) -> dict[str, ClassScore]:
         """The classes that have labelled boxes."""
-        return {self.classes[label]: each for label, each in self.scores.classes.items()}
+        return {self.classes[label]: own for label, own in self.scores.classes.items()}
 
     @cached_property
     def best(self) -> dict[str, OperatingPoint]:
@@ -57,8 +58,14 @@ class Evaluation:
 
         Its F1 flatters the model, since the threshold was tuned on them. See `points`.
         """
-        how = self.same_object, self.max_detections, self.empty, self.empty_repeats
-        best = best_points(self.results, len(self.classes), *how)
+        best = best_points(
+            self.results,
+            len(self.classes),
+            same_object=self.same_object,
+            cap=self.max_detections,
+            empty=self.empty,
+            repeats=self.empty_repeats,
+        )
         return {self.classes[label]: point for label, point in best.items()}
 
     @property
@@ -94,7 +101,8 @@ class Evaluation:
     @cached_property
     def _predicted(self) -> list[ImageResult]:
         rules = Rules(thresholds=self._in_use, same_object=self.same_object)
-        return [each.select(rules.keeps(each)) for each in self.results]
+        uncapped = (result.without_cap() for result in self.results)
+        return [result.select(rules.keeps(result)) for result in uncapped]
 
     def __repr__(self) -> str:
-        return f'Evaluation({len(self.results):,} images, AP {self.summary["mAP"]:.3f})'
+        return f'Evaluation({len(self.results):,} images, AP {points(self.summary["mAP"])})'

@@ -12,6 +12,7 @@ from matplotlib.text import Text
 
 from retina_plugin.files import atomic_write
 from retina_plugin.fonts import DEFAULT_FONT, font_for, shortened
+from retina_plugin.messages import points
 
 _NAMED_CURVES = 10  # As many as there are colours to tell apart.
 _POINTS = 200  # Of a curve that is not named.
@@ -29,18 +30,19 @@ class Line(NamedTuple):
 def draw_curves(curves: Sequence[Line], iou: float, path: Path) -> None:
     """Draw every class's curve. With many classes, those with the lowest AP50 are named."""
     figure = Figure(figsize=(8, 5), layout='constrained')
-    axes, lines = figure.subplots(), []
-    order = np.argsort([each.ap50 for each in curves], kind='stable')
+    axes = figure.subplots()
+    lines = []
+    order = np.argsort([curve.ap50 for curve in curves], kind='stable')
     named, others = ([curves[i] for i in sorted(part)] for part in np.split(order, [_NAMED_CURVES]))
-    thinned = [each.points[:: len(each.points) // _POINTS + 1] for each in others]
+    thinned = [curve.points[:: len(curve.points) // _POINTS + 1] for curve in others]
     # The more there are, the fainter each is, so that their bulk shows.
     faint = dict(color='0.5', alpha=np.clip(10 / max(len(others), 1), 0.03, 0.3), linewidth=0.8)
     axes.add_collection(LineCollection(thinned, zorder=1, **faint))
-    for each in named:
+    for curve in named:
         # The curve starts level with its first point, so that one detection still shows.
-        lines += axes.plot(*np.r_[each.points[:1] * (0, 1), each.points].T, linewidth=1.8)
-        if each.dot:
-            axes.plot(*each.dot, 'o', color=lines[-1].get_color(), mec='white')
+        lines += axes.plot(*np.r_[curve.points[:1] * (0, 1), curve.points].T, linewidth=1.8)
+        if curve.dot:
+            axes.plot(*curve.dot, 'o', color=lines[-1].get_color(), mec='white')
     axes.set(xlim=(0, 1.02), ylim=(0, 1.02), xlabel='Recall', ylabel='Precision')
     axes.set_title(f'Precision and recall at IoU {iou}. Dots mark what predict gives.', loc='left')
     axes.spines[['top', 'right']].set_visible(False)
@@ -50,8 +52,8 @@ def draw_curves(curves: Sequence[Line], iou: float, path: Path) -> None:
         legend = figure.legend(
             lines, ['class'] * len(lines), loc='outside right upper', title=title, frameon=False
         )
-        for text, each in zip(legend.get_texts(), named):
-            _write(text, f'{each.ap50:.3f}  {shortened(each.name)}')
+        for text, curve in zip(legend.get_texts(), named):
+            _write(text, f'{points(curve.ap50)}  {shortened(curve.name)}')
     save_figure(figure, path, dpi=130)
 
 

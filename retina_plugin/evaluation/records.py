@@ -1,13 +1,15 @@
 """One image's labelled boxes and detections, as plain arrays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from retina_plugin.errors import UserError
-from retina_plugin.runtime.boxes import Boxes, as_array
+from retina_plugin.evaluation.instances import as_array, boxes_of
+from retina_plugin.runtime.boxes import Boxes
+from retina_plugin.runtime.merging import areas
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class ImageResult(Boxes):
     Attributes:
         unlabelled: The classes that its data set doesn't label, which are not scored on it.
         size: The width and height that the boxes refer to.
+        uncapped: All that `predict` may draw, if the cap that AP goes by left some of that out.
     """
 
     image_id: int | str
@@ -35,6 +38,13 @@ class ImageResult(Boxes):
     unlabelled: tuple[int, ...] = ()
     path: str = ''
     size: tuple[int, int] | None = None
+    uncapped: Boxes | None = None
+
+    def without_cap(self) -> 'ImageResult':
+        """This, with the `uncapped` boxes if there are any."""
+        if self.uncapped is None:
+            return self
+        return replace(self, **vars(_for_scoring(self.uncapped)), uncapped=None)
 
 
 def result_of(sample: Mapping[str, Any], *, needs_truth: bool = True) -> ImageResult:
@@ -43,12 +53,11 @@ def result_of(sample: Mapping[str, Any], *, needs_truth: bool = True) -> ImageRe
     Raises:
         UserError: It carries no annotations, and `needs_truth` is set.
     """
-    found, shape = Boxes.of_instances(sample['pred_instances']), sample.get('ori_shape')
-    # pycocotools would match a NaN box to anything. An empty box matches nothing.
-    boxes = np.where(np.isfinite(found.boxes).all(axis=1, keepdims=True), found.boxes, 0)
+    found = _for_scoring(boxes_of(sample['pred_instances']))
+    shape = sample.get('ori_shape')
     return ImageResult(
-        boxes.astype(np.float64),
-        found.scores.astype(np.float64),
+        found.boxes,
+        found.scores,
         found.labels,
         capped=bool(sample.get('capped')),
         image_id=sample.get('img_id', 0),
@@ -57,6 +66,12 @@ def result_of(sample: Mapping[str, Any], *, needs_truth: bool = True) -> ImageRe
         path=str(sample.get('img_path') or ''),
         size=(int(shape[1]), int(shape[0])) if shape else None,
     )
+
+
+def _for_scoring(found: Boxes) -> Boxes:
+    # pycocotools would match a NaN box to anything. An empty box matches nothing.
+    boxes = np.where(np.isfinite(found.boxes).all(axis=1, keepdims=True), found.boxes, 0)
+    return replace(found, boxes=boxes.astype(np.float64), scores=found.scores.astype(np.float64))
 
 
 def _instances(sample: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -76,25 +91,15 @@ def _instances(sample: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _truth(instances: list[dict[str, Any]]) -> Truth:
-    boxes = np.array([each['bbox'] for each in instances], dtype=np.float64).reshape(-1, 4)
-    ignored = np.array([each.get('ignore_flag', 0) for each in instances], dtype=bool)
+    boxes = np.array([box['bbox'] for box in instances], dtype=np.float64).reshape(-1, 4)
+    ignored = np.array([box.get('ignore_flag', 0) for box in instances], dtype=bool)
     # Stock data sets keep no iscrowd, and stock scoring takes whatever is ignored for a crowd.
-    crowd = np.array([each.get('iscrowd', flag) for each, flag in zip(instances, ignored)], bool)
-    stated = np.array([each.get('area') or 0 for each in instances], dtype=np.float64)
+    crowd = np.array([box.get('iscrowd', flag) for box, flag in zip(instances, ignored)], bool)
+    stated = np.array([box.get('area') or 0 for box in instances], dtype=np.float64)
     return Truth(
         boxes=boxes,
-        labels=np.array([each['bbox_label'] for each in instances], dtype=np.int64),
+        labels=np.array([box['bbox_label'] for box in instances], dtype=np.int64),
         ignored=ignored | crowd,
         crowd=crowd,
-        areas=np.where(stated > 0, stated, areas_of(boxes)),
+        areas=np.where(stated > 0, stated, areas(boxes)),
     )
-
-
-def to_xywh(boxes: np.ndarray) -> np.ndarray:
-    """(N, 4) corners to COCO's corner and size."""
-    return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
-
-
-def areas_of(boxes: np.ndarray) -> np.ndarray:
-    """(N, 4) corners to (N,) areas."""
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])

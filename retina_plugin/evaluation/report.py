@@ -15,6 +15,7 @@ from retina_plugin.evaluation.counting import Count
 from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.evaluation.plots import Line, draw_confusion, draw_curves
 from retina_plugin.evaluation.scoring import MATCH_IOU
+from retina_plugin.messages import points
 
 _FIGURES = ('AP', 'AP50', 'threshold', 'precision', 'recall', 'F1')
 _ROWS = 100  # COCO's 80 classes all fit.
@@ -23,12 +24,13 @@ _WEAKEST = 30
 
 def report(evaluation: Evaluation, folder: Path) -> None:
     """Log the table, and draw pr_curves.png and confusion_matrix.png in `folder`."""
-    curves, confusion = folder / 'pr_curves.png', folder / 'confusion_matrix.png'
+    curves = folder / 'pr_curves.png'
+    confusion = folder / 'confusion_matrix.png'
     lines = []
-    for name, each in evaluation.by_class.items():
-        at, points = evaluation.points[name], np.c_[each.curve.recall, each.curve.precision]
+    for name, scored in evaluation.by_class.items():
+        at = evaluation.points[name]
         dot = (at.recall, at.precision) if at.recall else None
-        lines.append(Line(name, each.ap50, points, dot))
+        lines.append(Line(name, scored.ap50, np.c_[scored.curve.recall, scored.curve.precision], dot))
     draw_curves(lines, MATCH_IOU, curves)
     draw_confusion(*most_confused(confusion_in(evaluation.review)), evaluation.classes, confusion)
     print_log(
@@ -45,7 +47,9 @@ def _class_table(evaluation: Evaluation) -> str:
     table = Table('class', box=box.ASCII2)
     for heading in ('boxes', *_FIGURES, 'counted', 'count error'):
         table.add_column(heading, justify='right')
-    names, scores, note = evaluation.classes, evaluation.by_class, ''
+    names = evaluation.classes
+    scores = evaluation.by_class
+    note = ''
     if len(names) > _ROWS:
         names = sorted(scores, key=lambda name: scores[name].ap)[:_WEAKEST]
         note = (
@@ -53,13 +57,18 @@ def _class_table(evaluation: Evaluation) -> str:
             'metrics.json has them all.'
         )
     for name in names:
-        each, count = scores.get(name), evaluation.counts.get(name, Count(0, 0, 0))
-        figures = [each.ap, each.ap50] if each else []
-        if at := evaluation.points.get(name):
-            figures += [at.threshold, at.precision, at.recall, at.f1]
-        cells = [f'{figure:.3f}' for figure in figures] + ['-'] * (len(_FIGURES) - len(figures))
-        cells += [str(count.counted), f'{count.error:.2f}']
-        table.add_row(Text(name), str(each.objects if each else 0), *cells)
+        table.add_row(Text(name), *_cells(evaluation, name))
     text = io.StringIO()
     Console(file=text, width=160, color_system=None, force_jupyter=False).print(table)
     return text.getvalue().rstrip() + note
+
+
+def _cells(evaluation: Evaluation, name: str) -> list[str]:
+    count = evaluation.counts.get(name, Count(0, 0, 0))
+    counts = [str(count.counted), f'{count.error:.2f}']
+    scored = evaluation.by_class.get(name)
+    if scored is None:
+        return ['0', *['-'] * len(_FIGURES), *counts]
+    at = evaluation.points[name]
+    fractions = [f'{figure:.3f}' for figure in (at.threshold, at.precision, at.recall, at.f1)]
+    return [str(scored.objects), points(scored.ap), points(scored.ap50), *fractions, *counts]

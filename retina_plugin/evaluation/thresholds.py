@@ -29,24 +29,28 @@ def best_points(
 
     Each of the `empty` images counts `repeats` times.
     """
-    chosen = _best(curves_of([*results, *list(empty) * repeats], num_classes, cap))
+    results = [result.best_first() for result in results]
+    empty = [result.best_first() for result in empty]
+    chosen = _best(curves_of(results + empty * repeats, num_classes, cap))
     tried = []
     for _ in range(_ROUNDS):
-        thresholds = np.array([chosen.get(each, DEFAULT_THRESHOLD) for each in range(num_classes)])
-        unhidden = [_unhidden(each, thresholds, same_object) for each in results]
-        unhidden += [_unhidden(each, thresholds, same_object) for each in empty] * repeats
+        by_label = np.array([chosen.get(label, DEFAULT_THRESHOLD) for label in range(num_classes)])
+        unhidden = [_unhidden(result, by_label, same_object) for result in results]
+        unhidden += [_unhidden(result, by_label, same_object) for result in empty] * repeats
         curves = curves_of(unhidden, num_classes, cap)
         tried.append({label: curves[label].at(value) for label, value in chosen.items()})
-        if chosen == (chosen := chosen | _best(curves)):
+        previous = chosen
+        chosen = previous | _best(curves)
+        if chosen == previous:
             break
-    return max(reversed(tried), key=lambda points: sum(each.f1 for each in points.values()))
+    return max(reversed(tried), key=lambda points: sum(point.f1 for point in points.values()))
 
 
 def _best(curves: dict[int, Curve]) -> dict[int, float]:
-    return {label: best.threshold for label, curve in curves.items() if (best := curve.best())}
+    points = {label: curve.best() for label, curve in curves.items()}
+    return {label: point.threshold for label, point in points.items() if point}
 
 
 def _unhidden(found: ImageResult, thresholds: np.ndarray, same_object: float) -> ImageResult:
     """The boxes that `predict` gives, and those that only their own threshold keeps back."""
-    found = found.select(np.argsort(-found.scores, kind='stable'))
     return found.select(best_class_only(found, same_object, found.reach(thresholds)))

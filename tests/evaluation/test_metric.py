@@ -78,6 +78,33 @@ def test_a_crowd_excuses_what_is_inside_and_a_difficult_box_only_itself(crowd, e
     assert metrics['bbox_mAP'] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize('proposal_nums', [None, (100, 300, 1000)])
+def test_hundreds_of_detections_of_a_few_objects_are_scored_as_coco_metric_does(proposal_nums):
+    misses = [([300, n / 2, 340, n / 2 + 40], 0, 0.9) for n in range(320)]
+    small = [0, 100, 20, 120]
+    samples = [
+        sample([(A, 0), (B, 0)], [(A, 0, 0.95), *misses[:120], (B, 0, 0.1)], 0),
+        sample([(small, 0)], [*misses, (small, 0, 0.2)], 1),
+    ]
+    ours = evaluate(samples, proposal_nums=proposal_nums)
+    items = [key.removeprefix('bbox_') for key in ours if '@' in key or 'mAP' in key]
+    stock = evaluate(samples, kind=CocoMetric, metric_items=items)
+    assert len(stock) == 12
+    assert stock['bbox_AR@100'] < stock['bbox_AR@300'] < stock['bbox_AR@1000']
+    assert {key: ours[key] for key in stock} == pytest.approx(stock, abs=5.1e-4)
+    assert ours['bbox_AR'] == ours['bbox_AR@100'] and 'cap_lifted_for' not in ours
+
+
+@pytest.mark.parametrize(('objects', 'lifted_for'), [(100, None), (101, 101)])
+def test_the_cap_is_lifted_only_past_a_hundred_objects_in_an_image(objects, lifted_for):
+    boxes = [[10 * n, 0, 10 * n + 8, 8] for n in range(objects)]
+    labelled = [(box, 0) for box in boxes] + [([0, 50, 90, 90], 0, dict(ignore_flag=1))]
+    found = [([0, 200, 9, 209], 0, 0.95), *((box, 0, 0.9) for box in boxes)]
+    metrics = evaluate([sample(labelled, found)])
+    assert metrics.get('cap_lifted_for') == lifted_for
+    assert metrics['bbox_AR'] == pytest.approx(1 if lifted_for else 0.99)
+
+
 def test_more_than_a_hundred_objects_in_an_image_all_count():
     boxes = [[10 * i, 0, 10 * i + 8, 8] for i in range(150)]
     samples = [sample([(box, 0) for box in boxes], [(box, 0, 0.9) for box in boxes])]
@@ -135,8 +162,8 @@ def test_report_keeps_class_names_as_text(tmp_path, monkeypatch):
     evaluate([sample([(A, 0), (B, 1), (C, 1)], found)], classes, report_dir=tmp_path / 'new')
     rows = [[cell.strip() for cell in line.split('|')[1:-1]] for line in logged[0].splitlines()]
     lines = list(map(' '.join, rows))
-    assert f'{classes[0]} 1 1.000 1.000 0.300 1.000 1.000 1.000 1 0.00' in lines
-    assert f'{classes[1]} 2 0.505 0.505 0.300 1.000 0.500 0.667 1 1.00' in lines
+    assert f'{classes[0]} 1 100.0 100.0 0.300 1.000 1.000 1.000 1 0.00' in lines
+    assert f'{classes[1]} 2 50.5 50.5 0.300 1.000 0.500 0.667 1 1.00' in lines
     for name in ('pr_curves.png', 'confusion_matrix.png'):
         assert np.asarray(Image.open(tmp_path / 'new' / name)).std() > 10
 
@@ -161,7 +188,7 @@ def test_a_stock_evaluator_needs_only_its_type_changed():
     'options',
     [
         dict(metric=['bbox', 'segm']),
-        dict(metric_items=['AR@100']),
+        dict(metric_items=['AR@7']),
         dict(format_only=True),
         dict(iou_thrs=[50]),
     ],

@@ -6,7 +6,7 @@ from helpers.scoring import A, B, C, evaluate, evaluation, pycocotools_eval, sam
 
 from retina_plugin.evaluation import matching
 from retina_plugin.evaluation.records import result_of
-from retina_plugin.evaluation.scoring import COCO_IOUS, score
+from retina_plugin.evaluation.scoring import COCO_IOUS, Limits, score
 
 
 def awkward_results(rng, classes):
@@ -42,18 +42,23 @@ def mean(precision):
 
 
 @pytest.mark.parametrize('seed', range(60))
-def test_every_ap_equals_pycocotools(seed, monkeypatch):
+def test_every_ap_and_ar_equals_pycocotools(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     classes, cap = rng.integers(1, 5), [None, 2, 5][seed % 3]
     ious = [0.1, 0.3, 0.5, 0.6, 0.7, 0.75, 1] if seed % 4 == 0 else COCO_IOUS
     if seed % 2:
         monkeypatch.setattr(matching, '_BLOCK', 3)  # As in a crowded image.
     results = awkward_results(rng, classes)
-    ours = score(results, classes, ious, cap)
-    theirs = pycocotools_eval(results, classes, ious, cap or 1000).eval['precision'][..., 0]
+    ours = score(results, classes, ious, Limits.of_coco([cap]) if cap else Limits(recalls=(1000,)))
+    limit = cap or 1000
+    accumulated = pycocotools_eval(results, classes, ious, limit).eval
+    theirs = accumulated['precision'][..., 0]
+    recalls = np.moveaxis(accumulated['recall'][..., 0], -1, 0)
     at_50, at_75 = theirs[ious.index(0.5)], theirs[ious.index(0.75)]
     sizes = dict(zip(['mAP', 'mAP_s', 'mAP_m', 'mAP_l'], np.moveaxis(theirs, -1, 0)))
     expected = sizes | dict(mAP_50=at_50[..., 0], mAP_75=at_75[..., 0])
+    expected |= {f'AR{size}@{limit}': own for size, own in zip(['', '_s', '_m', '_l'], recalls)}
+    expected['AR'] = recalls[0]
     assert ours.summary == pytest.approx({k: mean(v) for k, v in expected.items()}, abs=1e-12)
     for label in range(classes):
         each = ours.classes.get(label)

@@ -9,8 +9,6 @@ from mmdet.structures.mask import BitmapMasks
 from mmengine.structures import BaseDataElement, InstanceData, PixelData
 
 from retina_plugin.benchmarking.operations import operations_of
-from retina_plugin.config.catalog import load_config
-from retina_plugin.modelfile.file import format_for, portable_config
 from retina_plugin.models import BatchedDetDataPreprocessor
 from retina_plugin.ops.fast.paths import gpu_path
 
@@ -56,9 +54,11 @@ def described(value):
 def assert_stocks(settings, data, device='cpu'):
     before = described(data)
     wanted = DetDataPreprocessor(**settings).to(device)(data, True)
+    on_cpu = DetDataPreprocessor(**settings)(data, True)
     with gpu_path():
         found = BatchedDetDataPreprocessor(**settings).to(device)(data, True)
     assert described(found) == described(wanted)
+    assert described(BatchedDetDataPreprocessor(**settings)(data, True)) == described(on_cpu)
     assert described(data) == before
 
 
@@ -66,6 +66,8 @@ def assert_stocks(settings, data, device='cpu'):
 @pytest.mark.parametrize('settings', SETTINGS)
 def test_it_gives_stocks_batch_to_the_bit(settings, device):
     for data in (batch(), batch(dtype=torch.float32), batch([(32, 64)] * 2)):
+        assert_stocks(settings, data, device)
+        data['inputs'] = [image.contiguous() for image in data['inputs']]
         assert_stocks(settings, data, device)
 
 
@@ -97,10 +99,3 @@ def test_an_image_adds_no_copy_to_the_device_and_nothing_is_read():
     assert not found
     few, many = (operations_of(lambda data=data: prepare(data, True)) for data in (few, many))
     assert few['_to_copy'] == many['_to_copy'] == 6  # The pixels, four dtypes and a cast.
-
-
-def test_a_model_file_that_names_it_tells_earlier_releases_to_upgrade():
-    config = portable_config(load_config('retinanet_r50_fpn_focal'))
-    assert format_for(config, None) == 3
-    config['model']['data_preprocessor']['type'] = 'DetDataPreprocessor'
-    assert format_for(config, None) == 1

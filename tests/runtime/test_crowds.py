@@ -185,9 +185,9 @@ def test_a_large_data_set_has_less_room_but_never_too_little_for_its_crowds():
         get_data_info = list.__getitem__
 
     sparse, crowded = dict(instances=[{}] * 7), dict(instances=[{}] * 900)
-    assert budget.room_in(Images([sparse] * 10)) == 10_000
-    assert budget.room_in(Images([sparse] * 5000)) == 1000
-    assert budget.room_in(Images([sparse] * 5000 + [crowded])) == 3600
+    assert budget.room_in(Images([sparse] * 10)) == (10_000, False)
+    assert budget.room_in(Images([sparse] * 5000)) == (1000, False)
+    assert budget.room_in(Images([sparse] * 5000 + [crowded])) == (3600, True)
 
 
 @pytest.mark.parametrize('seed', range(6))

@@ -33,7 +33,9 @@ class Test(Options, Command):
     wait_time: float = option('Seconds to show each image.', NUMBER, 2)
     tta: bool = switch('Use test-time augmentation.')
     max_detections: int | None = option(
-        "Score only this many boxes of an image or a tile. 100 is COCO's rule.", whole()
+        "Score this many boxes of an image or a tile. By default COCO's 100, unless an image has "
+        'more objects.',
+        whole(),
     )
 
     @property
@@ -41,6 +43,11 @@ class Test(Options, Command):
         """The cap that was asked for, by its flag or by its key in the config."""
         written = self.cfg_options.get('model.test_cfg.max_per_img')
         return written if isinstance(written, int) and written > 0 else self.max_detections
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether there are labelled images to score, and not only `empty` ones."""
+        return bool(self.data or not self.empty)
 
     @property
     def is_onnx(self) -> bool:

@@ -42,6 +42,7 @@ class RetinaDataset(BaseDetDataset):
         training_classes: The classes that the model learns, for use if `metainfo` has none.
         one_of_several: It is inside a `ConcatDataset`, so it may leave classes unlabelled.
         records: The images to serve in place of the split's, as a run settles them for its model.
+        hold_out: If False, no validation split is made, for a run that never validates.
         kwargs: The fields of `DataOptions`, such as `images`, and `BaseDetDataset`'s arguments.
             `filter_cfg` takes `filter_empty_gt` and `min_size`.
 
@@ -57,11 +58,15 @@ class RetinaDataset(BaseDetDataset):
         training_classes: Sequence[str] | None = None,
         one_of_several: bool = False,
         records: Split | None = None,
+        hold_out: bool = True,
         **kwargs: Any,
     ) -> None:
         _install_patches()
-        self.split, self._settled = split, records
-        self.training_classes, self.one_of_several = training_classes, one_of_several
+        self.split = split
+        self.training_classes = training_classes
+        self.one_of_several = one_of_several
+        self.hold_out = hold_out
+        self._settled = records
         names = kwargs.keys() & DataOptions.options()
         self.options = DataOptions(**{name: kwargs.pop(name) for name in names})
         self._paths = data_root or ''
@@ -81,7 +86,8 @@ class RetinaDataset(BaseDetDataset):
 
     def read(self) -> tuple[DataSet, str]:
         """The data behind this, and the name of the split that it serves."""
-        options, usual = self.options.given(), 'val' if self.test_mode else 'train'
+        options = dict(self.options.given(), hold_out=self.hold_out)
+        usual = 'val' if self.test_mode else 'train'
         if self.split or not self.ann_file:
             return load_data(self._paths, **options), self.split or usual
         images = self.options.images or (self.data_prefix['img'] if self._image_prefix else None)
@@ -123,7 +129,8 @@ class RetinaDataset(BaseDetDataset):
 
     @force_full_init
     def get_data_info(self, idx: int) -> dict:
-        row, images = self.data_list[idx], self.records.images
+        row = self.data_list[idx]
+        images = self.records.images
         width, height = images.size[row].tolist()
         info = {
             'img_path': images.path[row],
@@ -144,8 +151,8 @@ class RetinaDataset(BaseDetDataset):
         if self._has_scores:
             info[SCORED] = True
             info['instances'] = [
-                {**one, 'bbox_label': label_with_score(one['bbox_label'], one['score'])}
-                for one in info['instances']
+                {**box, 'bbox_label': label_with_score(box['bbox_label'], box['score'])}
+                for box in info['instances']
             ]
         packed = self.pipeline(info)
         if info.get('no_data') is not None:  # The loader's mask, on which no box is kept.
@@ -157,7 +164,8 @@ class RetinaDataset(BaseDetDataset):
         return packed
 
     def _instances(self, row: int) -> list[dict]:
-        boxes, rows = self.records.boxes, self.records.rows_of(row)
+        boxes = self.records.boxes
+        rows = self.records.rows_of(row)
         labels = self._labels[boxes.label[rows]]
         columns = (boxes.xyxy[rows], labels, boxes.kind[rows], boxes.area[rows], boxes.score[rows])
         instances = []
@@ -180,7 +188,8 @@ class RetinaDataset(BaseDetDataset):
         """Settle `metainfo.classes`. Gives our label for each of the data's, or -1."""
         classes = self._metainfo.get('classes')
         # Stock's Runner gives no `training_classes`, so they are also left in the run's own hub.
-        hub, key = MessageHub.get_current_instance(), f'classes of {self.data_root}'
+        hub = MessageHub.get_current_instance()
+        key = f'classes of {self.data_root}'
         if not classes and self.test_mode:
             classes = self.training_classes or (hub.get_info(key) if self.ann_file else None)
             if classes and (match_names(data.classes, classes) < 0).all():
@@ -191,7 +200,7 @@ class RetinaDataset(BaseDetDataset):
             hub.update_info(key, classes, resumed=False)
         labels = match_names(data.classes, classes)
         counts = np.bincount(split.boxes.label, minlength=len(labels))
-        lost = [name for name, *one in zip(data.classes, labels, counts) if one[0] < 0 < one[1]]
+        lost = [data.classes[label] for label in np.flatnonzero((labels < 0) & (counts > 0))]
         absent = [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]
         # A subset is a choice. A name on each side that the other lacks is likelier a typo.
         may_lack = self.test_mode or self.one_of_several

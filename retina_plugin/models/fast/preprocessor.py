@@ -28,30 +28,43 @@ class _WholeBatch(ImgDataPreprocessor):
     """The half that moves, normalises and pads. `DetDataPreprocessor` calls it first."""
 
     def forward(self, data: dict, training: bool = False) -> Any:
-        covered = takes_gpu_path(self.device) and not is_traced() and _is_plain(data)
+        covered = not is_traced() and _is_plain(data, self.device)
         changes = overrides(self, 'cast_data'), overrides_behind(self, _WholeBatch, 'forward')
         if not covered or steps_aside(self, 'Moving a batch whole', chain(*changes)):
             return super().forward(data, training)
-        images, samples = data['inputs'], data.get('data_samples')
+        images = data['inputs']
+        samples = data.get('data_samples')
         sizes = np.array([image.shape[1:] for image in images])
-        size = (-(-sizes.max(axis=0) // self.pad_size_divisor) * self.pad_size_divisor).tolist()
-        staged = _staging((len(images), 3, *size), images[0].dtype, self.device)
+        pixels = self._normalised(images, sizes)
+        if not takes_gpu_path(self.device):
+            for image, (height, width) in zip(pixels, sizes):
+                image[:, height:] = self.pad_value
+                image[:, :, width:] = self.pad_value
+            return {'inputs': pixels, 'data_samples': self.cast_data(samples)}
+
+        padding = _padding_of(sizes, pixels.shape[2:])
+        moved = _all_sent([*padding, *_tensors(samples or [])], self.device)
+        if padding:
+            rows, columns = (moved[id(mask)] for mask in padding)
+            pixels.masked_fill_(rows[:, None, :, None] | columns[:, None, None], self.pad_value)
+        if samples:
+            samples = [_rebuilt(sample, moved, self.device) for sample in samples]
+        return {'inputs': pixels, 'data_samples': samples}
+
+    def _normalised(self, images: list[Tensor], sizes: np.ndarray) -> Tensor:
+        """The (B, 3, H, W) batch on the device. Its padding may hold any values."""
+        multiples = np.ceil(sizes.max(axis=0) / self.pad_size_divisor).astype(int)
+        padded_size = (multiples * self.pad_size_divisor).tolist()
+        staged = _staging((len(images), 3, *padded_size), images[0].dtype, self.device)
         for place, image in zip(staged, images):
             place[:, : image.shape[1], : image.shape[2]].copy_(image)
-        # For each image, the rows and the columns that are padding.
-        beyond = [torch.from_numpy(np.arange(size[i]) >= sizes[:, i, None]) for i in (0, 1)]
-        beyond = beyond if (sizes != size).any() else []
-        moved = _all_sent([*beyond, *_tensors(samples or [])], self.device)
-
         pixels = _sent(staged, self.device)
-        pixels = (pixels.flip(1) if self._channel_conversion else pixels).float()
+        if self._channel_conversion:
+            pixels = pixels.flip(1)
+        pixels = pixels.float()
         if self._enable_normalize:
             pixels.sub_(self.mean).div_(self.std)
-        if beyond:
-            below, beside = (moved[id(each)] for each in beyond)
-            pixels.masked_fill_(below[:, None, :, None] | beside[:, None, None], self.pad_value)
-        samples = samples and [_rebuilt(sample, moved, self.device) for sample in samples]
-        return {'inputs': pixels, 'data_samples': samples}
+        return pixels
 
 
 @MODELS.register_module()
@@ -59,20 +72,30 @@ class _WholeBatch(ImgDataPreprocessor):
 class BatchedDetDataPreprocessor(DetDataPreprocessor, _WholeBatch):
     """`DetDataPreprocessor`, with its keys and results.
 
-    On a GPU it gathers a batch in pinned memory, and normalises it whole. The loader needs no
-    `pin_memory`. Anything but a list of three-channel images goes stock's way.
+    It gathers a batch and normalises it whole, in place. On a GPU it does so through pinned memory,
+    so the loader needs no `pin_memory`. Only a list of three-channel images is taken this way.
     """
 
 
-def _is_plain(data: dict) -> bool:
+def _is_plain(data: dict, device: torch.device) -> bool:
     images = data['inputs']
     return (
         data.keys() <= {'inputs', 'data_samples'}
         and isinstance(data.get('data_samples') or [], list)
         and isinstance(images, list)
-        and all(_is_on_host(each) and each.dim() == 3 and len(each) == 3 for each in images)
-        and len({each.dtype for each in images}) == 1
+        and all(_is_on_host(image) and image.dim() == 3 and len(image) == 3 for image in images)
+        and len({image.dtype for image in images}) == 1
+        # Stock's batch takes the images' layout, which decides how a CPU's convolutions round.
+        and (takes_gpu_path(device) or all(image.is_contiguous() for image in images))
     )
+
+
+def _padding_of(sizes: np.ndarray, padded_size: Sequence[int]) -> list[Tensor]:
+    """Masks of each image's rows and columns that are padding. None if no image has any."""
+    if (sizes == padded_size).all():
+        return []
+    sides = zip(padded_size, sizes.T)
+    return [torch.from_numpy(np.arange(padded) >= own[:, None]) for padded, own in sides]
 
 
 def _is_on_host(value: Any) -> bool:
@@ -95,16 +118,17 @@ def _sent(staged: Tensor, device: torch.device) -> Tensor:
 
 def _all_sent(tensors: list[Tensor], device: torch.device) -> dict[int, Tensor]:
     """Each tensor on the device, by the original's id, in one copy for each dtype."""
-    by_dtype, moved = defaultdict(list), {}
+    moved = {}
+    by_dtype = defaultdict(list)
     for tensor in tensors:
         by_dtype[tensor.dtype].append(tensor)
     for dtype, group in by_dtype.items():
-        lengths = [each.numel() for each in group]
+        lengths = [tensor.numel() for tensor in group]
         staged = _staging([sum(lengths)], dtype, device)
-        torch.cat([each.flatten() for each in group], out=staged)
+        torch.cat([tensor.flatten() for tensor in group], out=staged)
         # `data` gives each piece a version of its own, so that it can be changed in place.
-        for each, piece in zip(group, _sent(staged, device).split(lengths)):
-            moved[id(each)] = piece.view(each.shape).data
+        for tensor, piece in zip(group, _sent(staged, device).split(lengths)):
+            moved[id(tensor)] = piece.view(tensor.shape).data
     return moved
 
 

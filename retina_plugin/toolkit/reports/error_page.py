@@ -13,6 +13,7 @@ from retina_plugin.evaluation.false_alarms import FalseAlarms
 from retina_plugin.evaluation.mistakes import NO_DETECTION, Kind
 from retina_plugin.evaluation.outcome import Evaluation
 from retina_plugin.fonts import shortened
+from retina_plugin.messages import points
 from retina_plugin.toolkit.reports.error_crops import PER_KIND, crops
 from retina_plugin.toolkit.reports.error_rows import FALSE_ALARM, Rows, write_csv
 from retina_plugin.toolkit.reports.pages import write_page
@@ -64,6 +65,7 @@ def write_errors(
         classes=(evaluation or alarms).classes,  # type: ignore[union-attr]
         false_alarm=FALSE_ALARM,
         per_kind=PER_KIND,
+        points=points,
         shortened=shortened,
         script=_SCRIPT,
         script_hash=base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode(),
