@@ -8,8 +8,10 @@ from retina_plugin.commands.records.train import Train
 from retina_plugin.commands.train import build_config
 from retina_plugin.config import flags, schedule
 from retina_plugin.config.catalog import load_config
+from retina_plugin.config.lookup import dicts_in
 from retina_plugin.config.resizing import apply_image_size
 from retina_plugin.engine.console import QuickConfig
+from retina_plugin.errors import UserError
 
 ONE_X = 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'
 BY_STEP = 'mmdet::retinanet/retinanet_r50_fpn_90k_coco.py'
@@ -104,3 +106,26 @@ def test_the_quick_dump_reads_back_equal(tmp_path):
     }
     QuickConfig(content).dump(tmp_path / 'dump.py')
     assert Config.fromfile(tmp_path / 'dump.py').to_dict() == content
+
+
+@pytest.mark.parametrize(
+    ('text', 'expected'),
+    [
+        ('', ['RetinaMetric']),
+        ("val_evaluator = dict(ann_file='mine.json')", ['RetinaMetric']),
+        ("val_evaluator = dict(type='CocoMetric', classwise=True)", ['CocoMetric', 'RetinaMetric']),
+        ("val_evaluator = [dict(type='VOCMetric')]", ['VOCMetric', 'RetinaMetric']),
+    ],
+)
+def test_data_replaces_only_the_metric_that_was_inherited(project, tmp_path, text, expected):
+    (tmp_path / 'mine.py').write_text(f"_base_ = '{ONE_X}'\n{text}\n")
+    cfg = config(tmp_path / 'mine.py', '--data', project.data)
+    metrics = list(dicts_in(cfg.val_evaluator))
+    assert [metric.type for metric in metrics] == expected
+    assert not any('ann_file' in metric for metric in metrics)
+    assert cfg.test_evaluator == dict(type='RetinaMetric')
+
+
+def test_a_decay_rate_that_nothing_would_read_is_refused():
+    with pytest.raises(UserError, match='ignores paramwise_cfg.decay_rate'):
+        config(ONE_X, '--cfg-options', 'optim_wrapper.paramwise_cfg.decay_rate=0.8')

@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+from mmdet.models import ResNet
 from mmengine import MessageHub
 from mmengine.optim import OptimWrapper, build_optim_wrapper
 from torch import nn
@@ -74,6 +75,25 @@ def test_a_transformers_earlier_blocks_learn_more_slowly():
     cfg['paramwise_cfg']['decay_rate'] = None
     with pytest.raises(UserError, match='decay_rate must be above 0'):
         build_optim_wrapper(backbone, cfg)
+
+
+@pytest.mark.parametrize('library', ['mmdet', 'timm'])
+def test_a_resnets_earlier_stages_learn_more_slowly(library):
+    backbone = ResNet(18, base_channels=4) if library == 'mmdet' else TimmBackbone('resnet10t')
+    cfg = dict(
+        constructor='MergedGroupsConstructor',
+        optimizer=dict(type='SGD', lr=16),
+        paramwise_cfg=dict(decay_rate=0.5),
+    )
+    model = nn.ModuleDict({'backbone': backbone, 'head': nn.Linear(1, 1)})
+    groups = build_optim_wrapper(model, cfg).optimizer.param_groups
+    rates = {weight: group['lr'] for group in groups for weight in group['params']}
+    net = getattr(backbone, 'net', backbone)
+    parts = net.conv1, net.bn1, net.layer1, net.layer2, net.layer3, net.layer4, model.head
+    found = [{rates[weight] for weight in part.parameters()} for part in parts]
+    assert found == [{1}, {1}, {2}, {4}, {8}, {16}, {16}]
+    with pytest.raises(UserError, match='decay_rate needs a ResNet'):
+        build_optim_wrapper(model.head, cfg)
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def finish(process):
     return process.exitcode
 
 
-def run_ranks(argv, logs, names=('RANK', 'WORLD_SIZE', 'LOCAL_RANK'), **env):
+def run_ranks(argv, logs, names=('RANK', 'WORLD_SIZE', 'LOCAL_RANK'), target=main, **env):
     """Run a command as two ranks on loopback. Gives each one's status and output."""
     with socket.socket() as probe:
         probe.bind(('127.0.0.1', 0))
@@ -204,7 +204,7 @@ def run_ranks(argv, logs, names=('RANK', 'WORLD_SIZE', 'LOCAL_RANK'), **env):
         env['MASTER_ADDR'] = '127.0.0.1'
     paths = [logs / f'rank{rank}.txt' for rank in range(2)]
     processes = [
-        start(main, (argv,), path, {**env, **dict(zip(names, (str(rank), '2', str(rank))))})
+        start(target, (argv,), path, {**env, **dict(zip(names, (str(rank), '2', str(rank))))})
         for rank, path in enumerate(paths)
     ]
     return [finish(process) for process in processes], [path.read_text() for path in paths]
