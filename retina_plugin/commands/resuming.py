@@ -114,7 +114,7 @@ def _is_within(key: str, other: str) -> bool:
 
 def _refuse_code(config: str | None, settings: Mapping[str, Any]) -> None:
     """A config is a program, and so are some settings. A checkpoint must not choose what runs."""
-    why = 'A checkpoint may not name files to run, so'
+    why = 'What could name code to run is never taken from a checkpoint, so'
     shipped = {name for path in shipped_configs() for name in (path, Path(path).name)}
     is_shipped = config in RECIPES or str(config).removesuffix('.py') in shipped
     is_stock = re.fullmatch(r'mmdet::[\w-]+/[\w.-]+', str(config))

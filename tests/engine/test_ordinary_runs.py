@@ -182,10 +182,10 @@ def test_names_outside_windows_code_page_train_and_resume(project, tmp_path, cap
     data = write_coco(tmp_path / 'data', classes=('猫', 'ёж', 'sova'))
     work = tmp_path / '実験'
     where = dict(config=config_with(tmp_path, "note = '猫'"), data=data)
-    in_pth = 'default_hooks.checkpoint.filename_tmpl=save_{}.pth'  # Found through the pointer.
+    own_names = 'default_hooks.checkpoint.filename_tmpl=save_{}.pth'  # Found through the pointer.
     with mock.patch.object(io, 'text_encoding', lambda name, *_: name or 'cp1252'):
-        assert project.train(work, '--epochs', 1, in_pth, **where) == 0
-        assert project.train(work, '--epochs', 2, '--resume', **where) == 0
+        assert project.train(work, '--epochs', 1, own_names, **where) == 0
+        assert project.train(work, '--epochs', 2, '--resume', own_names, **where) == 0
     assert 'Traceback' not in capsys.readouterr().err
     assert Mishap.seen[0][0] == 5
     assert all('猫' in log.read_text('utf-8') for log in work.glob('*/*.log'))

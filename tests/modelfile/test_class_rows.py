@@ -8,6 +8,7 @@ from torch import nn
 from retina_plugin.modelfile.weights import fit_weights
 
 OLD = ['cat', 'dog', 'owl']
+ANCHORS = dict(anchor_generator=dict(type='AnchorGenerator', strides=[8], scales=[1], ratios=[1, 2]))
 SMALL = dict(in_channels=4, roi_feat_size=2)
 
 
@@ -65,7 +66,7 @@ def test_a_two_stage_model_gives_each_class_what_it_did(new):
     'head',
     [
         dict(type='RetinaHead', in_channels=4, feat_channels=4, stacked_convs=1),
-        dict(type='SSDHead', in_channels=[4] * 6, stacked_convs=1, feat_channels=12),
+        dict(type='SSDHead', in_channels=[4], stacked_convs=1, feat_channels=12, **ANCHORS),
         dict(type='CenterNetHead', in_channels=4, feat_channels=4),
     ],
     ids=lambda head: head['type'],
@@ -79,7 +80,7 @@ def test_so_does_a_dense_head(head, new):
         first_level = model.bbox_head(features)[0][0]
         return first_level.unflatten(1, (-1, channels))[:, :, classes.index(name)]
 
-    features = [torch.randn(1, 4, 3, 3)] * 6
+    features = [torch.randn(1, 4, 3, 3)]
     trained = randomised(build(3))
     model = loaded(build, trained, new)
     for name in ('cat', 'owl'):
