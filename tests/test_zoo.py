@@ -175,10 +175,17 @@ def test_tiles_give_test_and_predict_the_same_boxes(name, trained, data, tmp_pat
 
 
 def test_classes_in_another_order_are_not_scored_as_each_other(trained, tmp_path):
-    run, key = trained(MASK), 'test_dataloader.dataset.metainfo.classes'
-    config, options = run.work_dir / 'narrow.py', {key: CLASSES[::-1]}
-    with pytest.raises(rp.UserError, match='in another order'):
-        rp.evaluate(run.model, config=config, cfg_options=options, work_dir=tmp_path)
+    run = trained(MASK)
+    named = []
+    for classes in (CLASSES, CLASSES[::-1]):
+        out = tmp_path / classes[0] / 'found.pkl'
+        options = {'test_dataloader.dataset.metainfo.classes': classes}
+        config = run.work_dir / 'narrow.py'
+        rp.evaluate(run.model, config=config, cfg_options=options, work_dir=out.parent, out=out)
+        found = load(out)[0]['pred_instances']
+        named.append(sorted(classes[label] for label in found['labels']))
+    assert named[0] == named[1]
+    assert named[0].count('cat') != named[0].count('owl')  # Or a swap would not show.
 
 
 def test_masks_need_data_that_has_them(data, tmp_path):

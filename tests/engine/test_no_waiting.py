@@ -17,7 +17,7 @@ from retina_plugin.engine.hooks.progress import ProgressHook
 from retina_plugin.engine.safeguards import add_safeguards
 from retina_plugin.ops.fast.paths import gpu_path
 
-PHOTO, FAST = 'retinanet_r18_fpn_focal_photo', 'retinanet_r50_fpn_focal_fast'
+PHOTO = 'retinanet_r18_fpn_focal_photo'
 
 RUNS = []  # The runner that was watched last.
 
@@ -69,9 +69,8 @@ def watch_steps(project, folder, name, *options, watcher=reads, first=1):
 def test_a_step_of_each_config_reads_nothing_back(project, tmp_path, name):
     if 'sweep' in (cfg := load_config(name)) or cfg.model.type == 'FasterRCNN':
         pytest.skip("a table of changes to another config, or MMDetection's own rival in one")
-    first = 3 if name == FAST else 1  # Recording a shape checks its result.
     with gpu_path():
-        assert watch_steps(project, tmp_path, name, first=first) == []
+        assert watch_steps(project, tmp_path, name) == []
 
 
 def test_nor_does_float16_with_accumulation(project, tmp_path):
@@ -100,7 +99,7 @@ def test_that_check_catches_the_stock_runner(project, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize('name', ['retinanet_r50_fpn_focal', FAST, PHOTO])
+@pytest.mark.parametrize('name', ['retinanet_r50_fpn_focal', PHOTO])
 @pytest.mark.parametrize('dtype', ['float16', 'auto'])
 def test_on_a_card_no_step_waits(project, tmp_path, name, dtype):
     @contextmanager
