@@ -183,9 +183,10 @@ def test_classes_in_another_order_are_not_scored_as_each_other(trained, tmp_path
         config = run.work_dir / 'narrow.py'
         rp.evaluate(run.model, config=config, cfg_options=options, work_dir=out.parent, out=out)
         found = load(out)[0]['pred_instances']
-        named.append(sorted(classes[label] for label in found['labels']))
-    assert named[0] == named[1]
-    assert named[0].count('cat') != named[0].count('owl')  # Or a swap would not show.
+        scores = found['scores'].tolist()
+        named.append(sorted(zip((classes[label] for label in found['labels']), scores)))
+    assert [name for name, _ in named[0]] == [name for name, _ in named[1]]
+    assert [score for _, score in named[0]] == pytest.approx([score for _, score in named[1]])
 
 
 def test_masks_need_data_that_has_them(data, tmp_path):
