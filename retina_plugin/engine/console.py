@@ -5,7 +5,6 @@ import logging
 import pprint
 import re
 import sys
-from functools import partial
 from typing import TextIO
 
 from mmengine import Config
@@ -43,6 +42,7 @@ def shorten_console(logger: logging.Logger) -> None:
         stream = getattr(handler, 'stream', sys.stdout)
         handler.setFormatter(_Plain())
         handler.addFilter(_is_for_people if is_watched(stream) else _is_for_pipes)
+        _quieten_failures(handler)
 
 
 def guard_log_file(logger: logging.Logger) -> None:
@@ -50,15 +50,20 @@ def guard_log_file(logger: logging.Logger) -> None:
     for handler in logger.handlers:
         if isinstance(handler, logging.FileHandler) and handler.stream:
             handler.stream.reconfigure(encoding='utf-8', errors='backslashreplace')
-            # `logging` would print a traceback for each line, and carry on.
-            handler.handleError = partial(_raise_if_full, handler)  # type: ignore[method-assign]
+            _quieten_failures(handler)
 
 
-def _raise_if_full(handler: logging.Handler, record: logging.LogRecord) -> None:
-    error = sys.exc_info()[1]
-    if isinstance(error, OSError) and error.errno in NO_SPACE:
-        raise error
-    logging.Handler.handleError(handler, record)
+def _quieten_failures(handler: logging.Handler) -> None:
+    """`logging` would print a traceback for each line that it can't write, and carry on."""
+
+    def handle_error(record: logging.LogRecord) -> None:
+        error = sys.exc_info()[1]
+        if isinstance(error, OSError) and error.errno in NO_SPACE:
+            raise error
+        if not isinstance(error, BrokenPipeError):  # As after `| head`. The log file has the line.
+            logging.Handler.handleError(handler, record)
+
+    handler.handleError = handle_error  # type: ignore[method-assign]
 
 
 def _is_for_people(record: logging.LogRecord) -> bool:

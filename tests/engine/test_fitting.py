@@ -151,7 +151,9 @@ def test_a_run_that_recorded_no_flags_keeps_them_too(project, unbroken, tmp_path
 
 
 def test_ranks_agree_on_what_the_weakest_card_can_do(project, tmp_path):
-    argv = project.argv('train', tmp_path / 'work', '--launcher', 'pytorch', '--epochs', 2, ANY_STEPS)
+    argv = project.argv(
+        'train', tmp_path / 'work', '--launcher', 'pytorch', '--epochs', 2, ANY_STEPS
+    )
     statuses, outputs = run_ranks(argv, tmp_path, target=main_on_unlike_cards)
     assert statuses == [0, 0], outputs
     assert 'has no tensor cores' in outputs[0]

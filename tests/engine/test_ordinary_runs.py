@@ -194,7 +194,9 @@ def test_names_outside_windows_code_page_train_and_resume(project, tmp_path, cap
 def test_a_model_that_fine_tuning_made_worse_says_so(project, tmp_path):
     def scoring(*values):
         scores = [{'bbox_mAP': value, 'bbox_AP/cat': value} for value in values]
-        return mock.patch('retina_plugin.evaluation.metric.RetinaMetric.compute_metrics', side_effect=scores)
+        return mock.patch(
+            'retina_plugin.evaluation.metric.RetinaMetric.compute_metrics', side_effect=scores
+        )
 
     settings = dict(data=project.data, epochs=1)
     first = rp.train(project.config, work_dir=tmp_path / 'first', **settings)

@@ -1,6 +1,7 @@
 import io
 import logging
 import sys
+from unittest import mock
 
 import pytest
 
@@ -44,3 +45,13 @@ def test_a_pipe_gets_each_steps_figures_and_a_terminal_does_not(is_terminal, mon
     logger.warning('Mind this.')
     expected = [] if is_terminal else steps
     assert stream.getvalue().splitlines() == [*expected, 'Loaded a.pth.', 'warning: Mind this.']
+
+
+def test_a_pipe_that_its_reader_has_closed_gets_no_traceback(capsys):
+    stream = Stream()
+    stream.write = mock.Mock(side_effect=BrokenPipeError)
+    logger = logging.Logger('console')
+    logger.addHandler(logging.StreamHandler(stream))
+    shorten_console(logger)
+    logger.info('Loaded a.pth.')
+    assert stream.write.called and not capsys.readouterr().err

@@ -8,7 +8,9 @@ from torch import nn
 from retina_plugin.modelfile.weights import fit_weights
 
 OLD = ['cat', 'dog', 'owl']
-ANCHORS = dict(anchor_generator=dict(type='AnchorGenerator', strides=[8], scales=[1], ratios=[1, 2]))
+ANCHORS = dict(
+    anchor_generator=dict(type='AnchorGenerator', strides=[8], scales=[1], ratios=[1, 2])
+)
 SMALL = dict(in_channels=4, roi_feat_size=2)
 
 

@@ -25,7 +25,7 @@ def make_way(runner: Runner, folders: Sequence[layout.CheckpointFolder]) -> None
         if moved := layout.set_aside([path for path in in_the_way if path.parent == place], place):
             runner.logger.warning(f'Moved files of an earlier run to {moved}.')
     moved = layout.set_aside(in_the_way, places[0])
-    earlier = sorted(places[0].glob('earlier_*'))
+    earlier = sorted(path.parent for path in places[0].glob('earlier_*/*.pth'))
     if moved:
         hint = '' if runner.iter else f' To carry on with it: --resume --work-dir {moved}'
         runner.logger.warning(f'Moved files of an earlier run to {moved}.{hint}')

@@ -31,9 +31,10 @@ def saved_flags(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     settings = saved_settings(checkpoint)
     loader = settings.get('train_dataloader') or {}
     views = [step for step in dicts_in(loader) if type_name(step) == 'RandomView']
+    wrapper = settings.get('optim_wrapper') or {}
     shown = dict(
         batch_size=loader.get('batch_size'),
-        amp='Amp' in type_name(settings.get('optim_wrapper') or {}),
+        amp='Amp' in type_name(wrapper) and wrapper.get('dtype') != 'auto',
         augment=views and views[0].get('augment'),
     )
     return {name: value for name, value in shown.items() if value}
