@@ -64,9 +64,10 @@ def ten_boxes(network, images, decoding):
     return [found] * len(images)
 
 
-def watched_predict(folder, *flags, network=TorchNetwork.__call__):
+def watched_predict(folder, *flags):
     """Run the command, and give the process's MiB at each batch: in all, and without libraries."""
     process = psutil.Process()
+    network = TorchNetwork.__call__
     seen = array.array('f')
 
     def watched(*args):
@@ -93,7 +94,7 @@ def many(folder, count, flags):
             original = path
         else:
             os.link(original, path)
-    report(watched_predict(folder, '--csv', '--coco', *flags, network=ten_boxes), count, 'images')
+    report(watched_predict(folder, '--counts', *flags), count, 'images')
 
 
 def video(folder, count, flags):
@@ -102,7 +103,7 @@ def video(folder, count, flags):
         for number in range(count):
             patches = Image.fromarray(rng.integers(0, 255, (6, 8, 3), dtype=np.uint8))
             write(patches, Frame(number, number / 25, 1 / 25))
-    report(watched_predict(folder, '--csv', '--counts', *flags, network=ten_boxes), count, 'frames')
+    report(watched_predict(folder, '--csv', '--counts', *flags), count, 'frames')
 
 
 def report(seen, count, what):
@@ -150,6 +151,9 @@ def main():
     parser.add_argument('--frames', type=int, default=10_000)
     parser.add_argument('--side', type=int, default=20_000)
     args, flags = parser.parse_known_args()  # The rest are for `retina predict`.
+    if args.case in ('many', 'video'):
+        TorchNetwork.__call__ = ten_boxes
+        TorchNetwork.suppress = lambda network, found, decoding: found
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / 'images').mkdir()
