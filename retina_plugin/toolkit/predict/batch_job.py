@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from retina_plugin.messages import warn
@@ -16,6 +17,7 @@ from retina_plugin.toolkit.predict.journal import Journal
 from retina_plugin.toolkit.predict.prediction import Prediction
 from retina_plugin.toolkit.predict.reading import Loaded, Reader, Unreadable
 from retina_plugin.toolkit.predict.saving import Saver
+from retina_plugin.toolkit.predict.tile_journal import TileJournal
 from retina_plugin.toolkit.video.frames import BrokenVideo
 from retina_plugin.toolkit.video.tracking.tracker import Moment, follow
 
@@ -26,6 +28,7 @@ def detect_the_rest(
     detector: Detector,
     sources: Sequence[Input],
     journal: Journal,
+    tiles: TileJournal,
     reader: Reader,
     saver: Saver,
     track: bool,
@@ -43,7 +46,7 @@ def detect_the_rest(
         closing(reader.read(itertools.islice(sources, first, None), is_live)) as read,
         progress('Detecting', total=len(sources), initial=first, hidden=len(sources) == 1) as bar,
     ):
-        results = _detected(detector, _readable(read, saver), earlier_boxes, is_live)
+        results = _detected(detector, tiles, _readable(read, saver), earlier_boxes, is_live)
         if track:
             results = _tracked(results)
         for prediction, loaded in results:
@@ -79,12 +82,17 @@ def _readable(read: Iterable[Loaded | Unreadable], saver: Saver) -> Iterator[Loa
 
 
 def _detected(
-    detector: Detector, images: Iterator[Loaded], earlier: Iterable[Detections], is_live: bool
+    detector: Detector,
+    tiles: TileJournal,
+    images: Iterator[Loaded],
+    earlier: Iterable[Detections],
+    is_live: bool,
 ) -> Iterator[_Result]:
     """Each image with its boxes: first those of `earlier`, and then the network's."""
     waiting: deque[Loaded] = deque()
 
     def take_view(loaded: Loaded) -> Any:
+        tiles.start(loaded)
         waiting.append(replace(loaded, view=None))
         return loaded.view
 
@@ -92,7 +100,8 @@ def _detected(
         return Prediction(loaded.source, loaded.size, found, loaded.frame, loaded.shot), loaded
 
     yield from map(result, earlier, images)
-    for found in detector.results(map(take_view, images), tile_bar=True, singly=is_live):
+    bar = partial(progress, 'Tiles')
+    for found in detector.results(map(take_view, images), singly=is_live, look=tiles, bar=bar):
         yield result(found, waiting.popleft())
 
 

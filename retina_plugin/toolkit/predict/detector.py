@@ -15,12 +15,12 @@ import numpy as np
 
 from retina_plugin.errors import UserError
 from retina_plugin.files import StrPath
-from retina_plugin.progress import progress
 from retina_plugin.runtime.ahead import prepared, read_ahead
 from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.runtime.images.raster import Raster
 from retina_plugin.runtime.network import Network
 from retina_plugin.runtime.onnx_network import OnnxNetwork
+from retina_plugin.runtime.path import Bar, Look, detect
 from retina_plugin.runtime.predictor import Choices, Predictor
 from retina_plugin.runtime.tiles import tile_windows
 from retina_plugin.runtime.view import View
@@ -121,18 +121,22 @@ class Detector(Predictor):
         return self._streamed(self._opened_images(images, track, fps), track, singly=False)
 
     def results(
-        self, views: Iterable[Any], *, singly: bool = False, tile_bar: bool = False
+        self,
+        views: Iterable[Any],
+        *,
+        singly: bool = False,
+        look: Look | None = None,
+        bar: Bar | None = None,
     ) -> Iterator[Detections]:
         """The detections for each of what `prepared` gave.
 
         Args:
             singly: Don't wait for a batch to fill.
-            tile_bar: Show progress through an image whose tiles take a while.
+            look, bar: As for `detect`. By default, `viewer` looks.
         """
-        bar = functools.partial(progress, 'Tiles') if tile_bar else None
         runs = ([view] for view in views) if singly else [views]
         for run in runs:
-            for kept, found in self.detect(run, bar):
+            for kept, found in detect(run, look or self.viewer, self.rules, bar):
                 yield self._result(kept, found)
 
     def require_tracking(self) -> None:

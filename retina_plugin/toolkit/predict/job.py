@@ -24,6 +24,7 @@ from retina_plugin.toolkit.predict.file_names import (
     JOURNAL_FILE,
     LABEL_IMAGES,
     LABELS,
+    TILES,
 )
 from retina_plugin.toolkit.predict.inputs import Input
 from retina_plugin.toolkit.predict.job_folder import JobFolder, Settings
@@ -34,6 +35,7 @@ from retina_plugin.toolkit.predict.reading import Needs, Reader
 from retina_plugin.toolkit.predict.saving import PixelSaver, Saver
 from retina_plugin.toolkit.predict.summary import Summary
 from retina_plugin.toolkit.predict.tables import Tables
+from retina_plugin.toolkit.predict.tile_journal import TileJournal
 from retina_plugin.toolkit.predict.wanted import Wanted
 
 if TYPE_CHECKING:
@@ -128,11 +130,14 @@ class Job:
             warn("A camera's job can't go on, so --resume only finishes its files.")
             return None
         reader, saver = self._reader_and_saver()
+        tiles = TileJournal(self._path / TILES, self._detector)
         track = self._wanted.track
         start = time.perf_counter()
         try:
             with saver:
-                detect_the_rest(self._detector, self._sources, self._journal, reader, saver, track)
+                detect_the_rest(
+                    self._detector, self._sources, self._journal, tiles, reader, saver, track
+                )
         except KeyboardInterrupt:
             if not (self._is_live and saver.saved):  # It is how a camera's job ends.
                 raise
@@ -160,7 +165,7 @@ class Job:
 
     def _keep(self, error: BaseException) -> None:
         """After a stop or a failure. A job that was stopped also gets its tables so far."""
-        if self._journal.is_empty():
+        if self._journal.is_empty() and not (self._path / TILES).exists():
             self._folder.remove()
             return
         self._say_what_is_kept()
@@ -171,6 +176,8 @@ class Job:
         has_frames = any(source.has_frames for source in self._sources)
         count = sum(1 for _ in self._journal.input_numbers())
         done = counted(count, 'frame' if has_frames else 'image')
+        if not count:
+            done = "some of a large image's tiles"
         warn(
             f'Stopped after {done}. What was done is kept in {self._path}. To go on, give the '
             'same command with --resume.'

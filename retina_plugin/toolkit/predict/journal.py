@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from retina_plugin.files import writing
+from retina_plugin.runtime.boxes import Boxes
 from retina_plugin.toolkit.predict.detections import Detections
 from retina_plugin.toolkit.predict.exif import Shot
 from retina_plugin.toolkit.predict.inputs import Input
@@ -37,44 +38,44 @@ class Journal:
             input=prediction.source.number,
             file_name=prediction.source.name,
             size=prediction.size,
-            found=_boxes_as_json(found),
+            found=boxes_as_json(found),
             files=prediction.files,
         )
         if found.unsure is not None:
-            entry['unsure'] = _boxes_as_json(found.unsure)
+            entry['unsure'] = boxes_as_json(found.unsure)
         if found.track_ids is not None:
             entry.update(track_ids=found.track_ids.tolist(), alive=sorted(prediction.alive))
         if prediction.frame:
             entry['frame'] = asdict(prediction.frame)
         if prediction.shot:
             entry['shot'] = prediction.shot._asdict()
-        self._append(entry)
+        append_line(self._path, entry)
 
     def add_damage(self, source: Input) -> None:
         """Note that some or all of a file could not be read."""
-        self._append(dict(damaged=source.number))
+        append_line(self._path, dict(damaged=source.number))
 
     def __iter__(self) -> Iterator[Prediction]:
-        return (self._prediction(entry) for entry, _ in self._entries() if 'input' in entry)
+        return (self._prediction(entry) for entry in self._entries() if 'input' in entry)
 
     def is_empty(self) -> bool:
         return next(self.input_numbers(), None) is None
 
     def damaged(self) -> set[int]:
         """The numbers of the inputs that `add_damage` was given."""
-        return {entry['damaged'] for entry, _ in self._entries() if 'damaged' in entry}
+        return {entry['damaged'] for entry in self._entries() if 'damaged' in entry}
 
     def has_shots(self) -> bool:
         """Whether any photo says when or where it was taken."""
-        return any('shot' in entry for entry, _ in self._entries())
+        return any('shot' in entry for entry in self._entries())
 
     def input_numbers(self) -> Iterator[int]:
         """For each prediction, the number of its input."""
-        return (entry['input'] for entry, _ in self._entries() if 'input' in entry)
+        return (entry['input'] for entry in self._entries() if 'input' in entry)
 
     def file_names(self) -> Iterator[str]:
         """Those of all the predictions' `files`."""
-        return (name for entry, _ in self._entries() for name in entry.get('files', ()))
+        return (name for entry in self._entries() for name in entry.get('files', ()))
 
     def cut_to_whole_batches(self, batch_size: int) -> None:
         """Drop what a stop left incomplete, and all after a picture that did not reach the disk.
@@ -82,7 +83,7 @@ class Journal:
         The last digits of a score can depend on the rest of its batch, so batches are kept whole.
         """
         length = 0
-        predictions = (pair for pair in self._entries() if 'input' in pair[0])
+        predictions = ((entry, end) for entry, end in whole_lines(self._path) if 'input' in entry)
         for count, (entry, end) in enumerate(predictions, start=1):
             if not all(self._is_saved(name, size) for name, size in entry['files'].items()):
                 break
@@ -95,29 +96,13 @@ class Journal:
         path = self._path.parent / name
         return path.is_file() and path.stat().st_size == size
 
-    def _append(self, entry: Entry) -> None:
-        with writing(self._path), open(self._path, 'ab') as file:
-            file.write(json.dumps(entry).encode() + b'\n')
-
-    def _entries(self) -> Iterator[tuple[Entry, int]]:
-        """Each whole line, and the byte at which it ends. A kill may have cut the last short."""
-        if not self._path.exists():
-            return
-        end = 0
-        with open(self._path, 'rb') as file:
-            for line in file:
-                try:
-                    entry = json.loads(line)
-                except ValueError:
-                    return
-                end += len(line)
-                if line.endswith(b'\n'):
-                    yield entry, end
+    def _entries(self) -> Iterator[Entry]:
+        return (entry for entry, _ in whole_lines(self._path))
 
     def _prediction(self, entry: Entry) -> Prediction:
-        found = self._boxes_of_json(entry['found'])
+        found = self._detections(entry['found'])
         if 'unsure' in entry:
-            found = replace(found, unsure=self._boxes_of_json(entry['unsure']))
+            found = replace(found, unsure=self._detections(entry['unsure']))
         if 'track_ids' in entry:
             found = replace(found, track_ids=np.array(entry['track_ids'], np.int64))
         width, height = entry['size']
@@ -131,21 +116,45 @@ class Journal:
             files=entry['files'],
         )
 
-    def _boxes_of_json(self, values: Entry) -> Detections:
-        return Detections(
-            boxes=np.array(values['boxes'], np.float32).reshape(-1, 4),
-            scores=np.array(values['scores'], np.float32),
-            labels=np.array(values['labels'], np.int64),
-            classes=self._classes,
-            capped=values['capped'],
-        )
+    def _detections(self, entry: Entry) -> Detections:
+        return Detections(**vars(boxes_of_json(entry)), classes=self._classes)
 
 
-def _boxes_as_json(found: Detections) -> Entry:
+def append_line(path: Path, entry: Entry) -> None:
+    with writing(path), open(path, 'ab') as file:
+        file.write(json.dumps(entry).encode() + b'\n')
+
+
+def whole_lines(path: Path) -> Iterator[tuple[Entry, int]]:
+    """Each line's entry, and the byte at which it ends. A kill may have cut the last one short."""
+    if not path.exists():
+        return
+    end = 0
+    with open(path, 'rb') as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                return
+            end += len(line)
+            if line.endswith(b'\n'):
+                yield entry, end
+
+
+def boxes_as_json(found: Boxes) -> Entry:
     """With every digit, so that reading gives the same bits."""
     return dict(
         boxes=found.boxes.tolist(),
         scores=found.scores.tolist(),
         labels=found.labels.tolist(),
         capped=bool(found.capped),
+    )
+
+
+def boxes_of_json(entry: Entry) -> Boxes:
+    return Boxes(
+        boxes=np.array(entry['boxes'], np.float32).reshape(-1, 4),
+        scores=np.array(entry['scores'], np.float32),
+        labels=np.array(entry['labels'], np.int64),
+        capped=entry['capped'],
     )

@@ -115,6 +115,20 @@ def test_a_map_layer_joins_images_from_before_and_after_a_stop(tmp_path, model, 
     assert contents(tmp_path / 'out') == contents(tmp_path / 'whole')
 
 
+def test_a_large_image_goes_on_at_its_next_tile(tmp_path, model, network):
+    image = save_picture(tmp_path / 'map.tif', 0, 250, 225)
+    options = dict(tile=32, overlap=4, batch_size=4, threshold=0.7)
+    assert save_predictions(model, image, tmp_path / 'whole', **options).detections
+    assert network.seen == 9 * 8
+    out = tmp_path / 'out'
+    stopped(network, 40, model, image, out, **options)
+    tiles = out / 'unfinished/tiles/0.jsonl'
+    tiles.write_bytes(tiles.read_bytes()[:-10])  # The last batch is no longer whole.
+    stopped(network, 20, model, image, out, resume=True, **options)
+    save_predictions(model, image, out, resume=True, **options)
+    assert network.seen == 72 - 36 - 20 and contents(out) == contents(tmp_path / 'whole')
+
+
 @pytest.mark.parametrize(('number', 'status'), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_leaves_usable_tables_and_the_earlier_outputs(
     tmp_path, model, photos, network, capsys, number, status
