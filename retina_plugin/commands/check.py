@@ -52,7 +52,8 @@ def main(options: Check) -> int:
     except UserError as error:
         if options.json:
             refusal = Finding('refused', None, 1, [str(error)]).as_dict()
-            nothing: dict = dict(format=options.format, classes=[], splits={}, anchors=None)
+            nothing: dict = dict(format=options.format, classes=[], splits={})
+            nothing.update(sizes=None, anchors=None)
             print(json.dumps({**nothing, 'findings': [refusal], 'can_train': False}, indent=2))
         raise
     print(json.dumps(checkup.as_dict(), indent=2) if options.json else checkup)

@@ -3,12 +3,13 @@
 import copy
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from mmengine import Config
 
 from retina_plugin.config.input import follow_views, input_of
-from retina_plugin.config.tiling import ORDINARY, SHRUNK, SMALL, random_views, usual_side
+from retina_plugin.config.tiling import ORDINARY, SMALL, random_views, usual_side
 from retina_plugin.data.labels.records import Split
 from retina_plugin.data.samples.augment import RandomView
 from retina_plugin.data.samples.measures import Objects, objects_in
@@ -24,6 +25,19 @@ _SMALL_SHARE = 0.03  # Of a class. A finer view takes several times as long, so 
 _SLIP = 3  # Pixels in the file. A thinner box is likelier a slip of the mouse than an object.
 
 
+class Places(NamedTuple):
+    """Where objects are learned.
+
+    Attributes:
+        zooms: (N,) that of the view which suits each one. The main view's is 1.
+        too_small, too_large: (N,) bool, whether it is that even there.
+    """
+
+    zooms: np.ndarray
+    too_small: np.ndarray
+    too_large: np.ndarray
+
+
 def fit_views(
     cfg: Config,
     splits: Sequence[Split],
@@ -31,7 +45,7 @@ def fit_views(
     earlier: Input | None = None,
     resumed: Input | None = None,
 ) -> list[str]:
-    """Give the run the views that its objects need, and say what is still out of reach.
+    """Give the run the views that its objects need, and say why it has each.
 
     Args:
         keep_whole: The user chose the images' size, so they are not cut up for a finer view.
@@ -53,8 +67,7 @@ def fit_views(
         if views and not _can_follow(cfg, views):
             views = ()
     follow_views(cfg, views)
-    chosen = input_of(cfg)
-    return [_reason(view, objects) for view in chosen.views] + _advice(cfg, chosen, objects)
+    return [_reason(view, objects) for view in input_of(cfg).views]
 
 
 def window_of(cfg: Config, main: Input) -> int | None:
@@ -62,13 +75,8 @@ def window_of(cfg: Config, main: Input) -> int | None:
     return main.tile or next((view['crop_size'] for view in random_views(cfg)), None)
 
 
-def places_of(objects: Objects, chosen: Input, window: int | None) -> tuple[np.ndarray, ...]:
-    """Where each object is learned.
-
-    Returns:
-        (N,) the zoom of the view that suits it, which is 1 for the main view, and (N,) bool for
-        whether it is too small there, and too large.
-    """
+def places_of(objects: Objects, chosen: Input, window: int | None) -> Places:
+    """Where each object is learned, for a main view that is trained in this `window_of`."""
     sizes = objects.input_sizes
     zooms = np.ones(len(sizes))
     too_large = sizes.max(axis=1) > ROOM * (window or math.inf)
@@ -81,7 +89,7 @@ def places_of(objects: Objects, chosen: Input, window: int | None) -> tuple[np.n
             moved = too_large & view.answers_for(sizes)
             too_large[moved] = sizes[moved].max(axis=1) * view.zoom > ROOM * view.tile
         zooms[moved] = view.zoom
-    return zooms, too_small, too_large
+    return Places(zooms, too_small, too_large)
 
 
 def _coarser_views(cfg: Config, main: Input, objects: Objects) -> list[ExtraView]:
@@ -111,7 +119,7 @@ def _random_view(cfg: Config) -> RandomView:
 
 def _finer_views(cfg: Config, main: Input, objects: Objects) -> list[ExtraView]:
     """One that enlarges the smallest class enough, up to the images' own resolution."""
-    shrunken = shrunken_objects(objects)
+    shrunken = _worth_enlarging(objects)
     if not shrunken.any():
         return []
     widths = objects.input_sizes.min(axis=1)
@@ -122,12 +130,12 @@ def _finer_views(cfg: Config, main: Input, objects: Objects) -> list[ExtraView]:
     return [ExtraView(round(zoom, 3), usual_side(cfg, main.resize), _FINER_LIMIT)]
 
 
-def shrunken_objects(objects: Objects) -> np.ndarray:
+def _worth_enlarging(objects: Objects) -> np.ndarray:
     """(N,) bool: those that resizing makes too small, in the classes that have enough such."""
-    is_resized = (objects.factors <= SHRUNK) & (objects.extents > ORDINARY)
-    is_object = objects.sizes.min(axis=1) >= _SLIP
     too_small = objects.input_sizes.min(axis=1) < SMALLEST
-    return objects.unless_stray(is_resized & is_object & too_small, _SMALL_SHARE)
+    is_object = objects.sizes.min(axis=1) >= _SLIP
+    is_in_large_image = objects.is_shrunken & (objects.extents > ORDINARY)
+    return objects.unless_stray(too_small & is_object & is_in_large_image, _SMALL_SHARE)
 
 
 def _can_follow(cfg: Config, views: Sequence[ExtraView]) -> bool:
@@ -147,12 +155,15 @@ def _reason(view: ExtraView, objects: Objects) -> str:
     )
 
 
-def _advice(cfg: Config, chosen: Input, objects: Objects) -> list[str]:
-    _, too_small, too_large = places_of(objects, chosen, window_of(cfg, chosen))
-    lost = objects.unless_stray(too_large) | (shrunken_objects(objects) & too_small)
+def describe_unseen(cfg: Config, splits: Sequence[Split]) -> str | None:
+    """A sentence on the objects that no view of a fitted config shows, unless they are strays."""
+    chosen = input_of(cfg)
+    objects = objects_in(splits, chosen)
+    places = places_of(objects, chosen, window_of(cfg, chosen))
+    lost = objects.unless_stray(places.too_large) | (_worth_enlarging(objects) & places.too_small)
     if not lost.any():
-        return []
-    return [
+        return None
+    return (
         f'Training cannot show {counted(int(lost.sum()), "object")} at a size that can be '
         'learned. `retina check`, with the same options, lists them by class.'
-    ]
+    )

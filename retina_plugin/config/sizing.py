@@ -9,7 +9,7 @@ import numpy as np
 from mmengine import Config
 
 from retina_plugin.config import flags, schedule
-from retina_plugin.config.extra_views import fit_views
+from retina_plugin.config.extra_views import describe_unseen, fit_views
 from retina_plugin.config.lookup import datasets_of
 from retina_plugin.config.overrides import key_paths, names_in
 from retina_plugin.config.resizing import apply_image_size
@@ -68,6 +68,7 @@ def fit_to_data(
     if len(splits) == len(datasets):
         said.append(fit_window(cfg, splits, chosen, overrides))
         said += fit_views(cfg, splits, is_size_given(chosen, overrides), earlier, resumed)
+        said.append(describe_unseen(cfg, splits))
         if cfg.get('auto_epochs') and 'max_epochs' in cfg.train_cfg:
             said.append(_fit_epochs(cfg, splits, chosen.tile, overrides, epochs_given))
         if cfg.get('auto_epochs') or cfg.get('auto_window'):  # So the saved config repeats the run.

@@ -12,14 +12,13 @@ from retina_plugin.config.input import input_of, settle_for_training
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.config.overrides import names_in
 from retina_plugin.data.labels.splits import DataSet
-from retina_plugin.data.samples.measures import objects_in
+from retina_plugin.data.samples.measures import SHRUNK, objects_in
 from retina_plugin.data.samples.windows import images_to_split
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.images.input import Input
 from retina_plugin.runtime.images.resizing import ResizeRule
 
 SMALL = 16  # Pixels. An object that is resized to less is hard to find.
-SHRUNK = 2 / 3  # Tiles gain little over a resize that keeps more of an image's side than this.
 ORDINARY = 640  # Pixels, as in COCO. A config that shrinks such an image means to.
 _LEAST_TILE = 256
 _ROOMY_TILE = 1024

@@ -90,6 +90,7 @@ KINDS: dict[str, tuple[Severity, str]] = {
     'added_image': (_N, 'Images of --corrections are new, and are added to training'),
     'area_split': (_N, 'The part of an image with its last fifth of objects is for validation'),
     'chosen_tile': (_N, 'Images are cut into tiles, and keep their resolution'),
+    'chosen_size': (_N, 'Images and windows are sized to suit the larger objects'),
     'extra_view': (_N, 'Objects far larger or smaller than the rest are seen at their own scale'),
     'oversized_box': (_W, 'Objects are larger than any window that training shows'),
     'shrunken_box': (_W, 'Objects shrink too far at the input size to be found well'),

@@ -12,7 +12,7 @@ from retina_plugin.errors import UserError
 
 AIM = 'aim'  # A sample's key for an xyxy box, in its file's pixels, that a crop should hold.
 _GREY = (114, 114, 114)  # Where the window reaches past the image.
-_THINNEST = 2  # Pixels. A thinner box shows nothing to learn from.
+THINNEST = 2  # Pixels. A thinner box shows nothing to learn from.
 
 
 @TRANSFORMS.register_module()
@@ -86,7 +86,7 @@ class RandomView(BaseTransform):
         before = [one.get('visible', 1) for one in results.get('instances', ())]
         cut, share = visible(moved.reshape(-1, 4), (0, 0, side, side))
         share *= before if len(before) == len(share) else 1
-        thin = (cut[:, 2:] - cut[:, :2]).min(axis=1) < _THINNEST
+        thin = (cut[:, 2:] - cut[:, :2]).min(axis=1) < THINNEST
         sliver, kept = thin | (share < self.min_visible), share > 0
         results.update(
             img=view if self.augment == 'none' else self._recoloured(view),

@@ -14,6 +14,8 @@ from retina_plugin.data.samples.windows import images_to_split
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.images.input import Input, Scaling
 
+SHRUNK = 2 / 3  # Tiles gain little over a resize that keeps more of an image's side than this.
+
 
 def read_behind(dataset: Any) -> tuple[DataSet, str] | None:
     """The data and the split behind a RetinaDataset's config, if they can be read."""
@@ -81,6 +83,11 @@ class Objects:
     def input_sizes(self) -> np.ndarray:
         """(N, 2) widths and heights in the main view."""
         return self.sizes * self.factors[:, None]
+
+    @property
+    def is_shrunken(self) -> np.ndarray:
+        """(N,) bool: whether its image has far more pixels than the main view shows."""
+        return self.factors <= SHRUNK
 
     def unless_stray(self, marked: np.ndarray, least_share: float = 0) -> np.ndarray:
         """An (N,) mask, less the classes in which it marks too few objects to tell from mistakes.

@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from mmengine import Config
 
+from retina_plugin.config.extra_views import fit_views
 from retina_plugin.config.input import input_of, settle_for_training
+from retina_plugin.config.sizing import fit_window
 from retina_plugin.config.tiling import choose_tile
 from retina_plugin.data.images.depth import survey
 from retina_plugin.data.labels.checks import examine
@@ -23,6 +25,7 @@ from retina_plugin.runtime.images.input import Input
 from retina_plugin.toolkit.check import audit
 from retina_plugin.toolkit.check.anchor_fit import AnchorShapes, fit_anchors
 from retina_plugin.toolkit.check.coverage import Coverage, Matcher, Reach
+from retina_plugin.toolkit.check.sizes import SizeStudy
 from retina_plugin.toolkit.check.wording import describe
 
 GOOD_COVERAGE = 0.9  # Below this share of matched boxes, other anchors are looked for.
@@ -51,6 +54,7 @@ class Checkup:
         anchors: None if there are no training boxes, or the config has no anchors to try.
         report, sheet: The files that were written, if any.
         reading: The input that training would use.
+        sizes: None if there are no training images.
     """
 
     data: DataSet
@@ -60,6 +64,7 @@ class Checkup:
     report: Path | None = None
     sheet: Path | None = None
     reading: Input = Input()
+    sizes: SizeStudy | None = None
 
     def __repr__(self) -> str:
         return describe(self.as_dict(), self.findings)
@@ -82,6 +87,7 @@ class Checkup:
             'splits': {name: _counts(split, data.classes) for name, split in data.given.items()},
             'sets': _sets(data),
             'findings': [finding.as_dict() for finding in self.findings],
+            'sizes': self.sizes.as_dict() if self.sizes else None,
             'anchors': self._anchors(self.anchors) if self.anchors else None,
             'can_train': self.can_train,
         }
@@ -122,8 +128,8 @@ def check_data(data: DataSet, cfg: Config, config_name: str, sample: int) -> Che
 
     Args:
         data: All of its images are opened.
-        cfg: Gives the anchors, the assigner, the input size and `max_per_img`. It is changed to
-            read tiles if training would choose them.
+        cfg: Gives the anchors, the assigner, the input size and `max_per_img`. It is given the
+            tiles, the window and the views that training would choose.
         config_name: What to call it.
         sample: At most this many training images, picked by seed, are matched to anchors.
 
@@ -142,6 +148,12 @@ def check_data(data: DataSet, cfg: Config, config_name: str, sample: int) -> Che
     if choice.said:
         findings.add('chosen_tile' if choice.tile else 'shrunken_box', None, choice.said)
     training = data.given.get(trained_on)
+    sizes = None
+    if training:
+        _fit_sizes(cfg, data.splits.get('train', training), reading, findings)
+        reading = input_of(cfg)
+        sizes = SizeStudy(cfg, training, data.classes)
+        sizes.note(trained_on, findings)
     if training and not reading.scaling:
         with suppress(UserError):  # Decoding the images names those whose bands are unsettled.
             reading = reading.changed(scaling=survey(training.images.path, reading.bands))
@@ -157,9 +169,19 @@ def check_data(data: DataSet, cfg: Config, config_name: str, sample: int) -> Che
     except UserError as error:  # Such a model can still be trained.
         findings.add('no_anchor_study', None, str(error))
     else:
-        if training and (study := _study(training, trained_on, cfg, matcher, sample)):
+        study = _study(training, trained_on, cfg, matcher, sample) if training else None
+        if study:
             _note_coverage(study, data.classes, findings)
-    return Checkup(data, config_name, findings, study, reading=reading)
+    return Checkup(data, config_name, findings, study, reading=reading, sizes=sizes)
+
+
+def _fit_sizes(cfg: Config, split: Split, reading: Input, findings: Findings) -> None:
+    """Choose the window and the views as training does, and note them."""
+    sized = fit_window(cfg, [split], reading, overrides={})
+    if sized:
+        findings.add('chosen_size', None, sized)
+    for reason in fit_views(cfg, [split], keep_whole=bool(reading.size)):
+        findings.add('extra_view', None, reason)
 
 
 def _study(split: Split, name: str, cfg: Config, matcher: Matcher, most: int) -> AnchorStudy | None:
@@ -183,7 +205,8 @@ def _merit(coverage: Coverage) -> float:
 
 def _neglected(coverage: Coverage) -> dict[int, float]:
     """The matched share of each poorly covered class that has enough boxes to tell."""
-    counts, shares = np.bincount(coverage.labels), coverage.matched_by_label()
+    counts = np.bincount(coverage.labels)
+    shares = coverage.matched_by_label()
     return {
         label: share
         for label, share in shares.items()
@@ -234,7 +257,8 @@ def _contribution(data: JoinedData, part: DataSet) -> dict:
     """What one of the data sets gives. `training_boxes` has only the classes that it labels."""
     shares = {name: split for name in data.given if (split := data.share_of(part, name))}
     labels = data.lookups[part][shares['train'].boxes.label] if 'train' in shares else []
-    counts, labelled = Counter(np.asarray(labels).tolist()), data.labelled_by(part, 'train')
+    counts = Counter(np.asarray(labels).tolist())
+    labelled = data.labelled_by(part, 'train')
     return {
         'path': part.path,
         'format': part.format,

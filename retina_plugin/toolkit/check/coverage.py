@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +17,17 @@ from mmengine import Config
 from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData
 
+from retina_plugin.config.extra_views import places_of, window_of
 from retina_plugin.config.input import input_of
+from retina_plugin.config.tiling import random_views
 from retina_plugin.data.labels.cleaning import THIN
 from retina_plugin.data.labels.records import Kind, Split
+from retina_plugin.data.samples.augment import THINNEST
+from retina_plugin.data.samples.measures import objects_in
 from retina_plugin.errors import UserError
 from retina_plugin.ops.extra.aligned import Predictions
 from retina_plugin.progress import progress
+from retina_plugin.runtime.extra_views import window_side
 from retina_plugin.runtime.images.resizing import ResizeRule
 
 _TILES = 100  # Of one image, at most.
@@ -32,7 +38,7 @@ class Reach(IntEnum):
 
     MATCHED = 0  # It has an anchor at the positive threshold, or any if there is no threshold.
     FALLBACK = 1  # It has only the anchors that it claimed as its best.
-    NONE = 2
+    NONE = 2  # It has none, or is too large or too thin for training to show.
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,26 @@ class Coverage:
         return self.anchors['object'] / max(trained * classes, 1)
 
 
+class _Crop(NamedTuple):
+    """A part of an image with these rows of boxes, and the size that the network is given it at."""
+
+    rows: np.ndarray
+    corner: np.ndarray
+    size: np.ndarray
+    input_size: tuple[int, int]
+
+
+def _tiles(
+    split: Split, rows: np.ndarray, size: np.ndarray, side: np.ndarray, input_size: tuple[int, int]
+) -> Iterator[_Crop]:
+    """The tiles of an image of this size that hold the centres of these boxes."""
+    xyxy = split.boxes.xyxy[rows]
+    cells = ((xyxy[:, :2] + xyxy[:, 2:]) / 2).clip(0, size - 1) // side
+    for cell in np.unique(cells, axis=0)[:_TILES]:
+        corner = np.minimum(cell * side, size - side)
+        yield _Crop(rows[(cells == cell).all(axis=1)], corner, side, input_size)
+
+
 class Matcher:
     """Resizes, pads and assigns as a config does, without its network or the pixels.
 
@@ -100,27 +126,31 @@ class Matcher:
             self._assigner = TASK_UTILS.build(model.train_cfg.assigner)
         self._border = model.train_cfg.get('allowed_border', -1)
         self._divisor = (model.get('data_preprocessor') or {}).get('pad_size_divisor', 1)
-        given = input_of(cfg)
-        self._tile, self.rule = given.tile, given.resize or ResizeRule()
+        self._input = input_of(cfg)
+        self._rule = self._input.resize or ResizeRule()
+        self._window = window_of(cfg, self._input)
+        self._thinnest = THINNEST if random_views(cfg) else 0
         self._anchors = lru_cache(8)(self._make_anchors)
 
     @property
     def input_size(self) -> str:
         """In words."""
-        return f'tiles of {self._tile} px' if self._tile else self.rule.describe()
+        tile = self._input.tile
+        return f'tiles of {tile} px' if tile else self._rule.describe()
 
     def measure(self, split: Split, images: np.ndarray) -> Coverage:
-        """Match the images in rows `images`."""
+        """Match the images in rows `images`, each box in the view that shows it."""
+        zooms, is_unseen = self._places(split)
         states = torch.zeros(3, dtype=torch.int64)
         parts = []
-        views = (self._views(split, image) for image in progress('Matching anchors', images))
-        for rows, corner, own_size in itertools.chain.from_iterable(views):
-            size = self.rule.size(*own_size.tolist())
+        crops = (self._crops(split, image, zooms) for image in progress('Matching anchors', images))
+        for rows, corner, own_size, size in itertools.chain.from_iterable(crops):
             xyxy = split.boxes.xyxy[rows] - np.tile(corner, 2)
             boxes = (xyxy * np.tile(size / own_size, 2)).clip(0, np.tile(size, 2))
             ignored = split.boxes.kind[rows] != Kind.OBJECT
             trained = ~ignored & (xyxy[:, 2:] - xyxy[:, :2] >= THIN).all(1)
             reach, owners = self._assign(boxes[trained], boxes[ignored], size)
+            reach[is_unseen[rows[trained]]] = Reach.NONE
             states += torch.bincount(owners.sign() + 1, minlength=3)
             parts.append((rows[trained], boxes[trained], reach))
         ignore, background, objects = states.tolist()
@@ -128,23 +158,40 @@ class Matcher:
         rows, boxes, reach = map(np.concatenate, zip(*parts))
         return Coverage(len(images), rows, boxes, split.boxes.label[rows], reach, anchors)
 
-    def _views(self, split: Split, image: int) -> Iterator[tuple[np.ndarray, ...]]:
-        """The rows of boxes, the corner and the size of an image, or of some of its tiles."""
+    def _places(self, split: Split) -> tuple[np.ndarray, np.ndarray]:
+        """For each of the split's boxes, its view's zoom and whether training never shows it."""
+        objects = objects_in([split], self._input)
+        places = places_of(objects, self._input, self._window)
+        too_thin = objects.input_sizes.min(axis=1) * places.zooms < self._thinnest
+        zooms = np.ones(len(split.boxes.label))
+        zooms[objects.rows] = places.zooms
+        is_unseen = np.zeros(len(zooms), bool)
+        is_unseen[objects.rows] = places.too_large | too_thin
+        return zooms, is_unseen
+
+    def _crops(self, split: Split, image: int, zooms: np.ndarray) -> Iterator[_Crop]:
+        """An image whole or some of its tiles, and then those of each extra view."""
         rows = np.arange(split.starts[image], split.starts[image + 1])
         size = split.images.size[image]
-        if not self._tile or not len(rows):
-            yield rows, np.zeros(2), np.minimum(size, self._tile or size)
-            return
-        xyxy, side = split.boxes.xyxy[rows], np.minimum(size, self._tile)
-        cells = ((xyxy[:, :2] + xyxy[:, 2:]) / 2).clip(0, size - 1) // side
-        for cell in np.unique(cells, axis=0)[:_TILES]:
-            yield rows[(cells == cell).all(axis=1)], np.minimum(cell * side, size - side), side
+        side = np.minimum(size, self._input.tile or size)
+        input_size = self._rule.size(*side.tolist())
+        in_main_view = rows[zooms[rows] == 1]
+        if self._input.tile and len(in_main_view):
+            yield from _tiles(split, in_main_view, size, side, input_size)
+        else:
+            yield _Crop(in_main_view, np.zeros(2), side, input_size)
+        for view in self._input.views:
+            zoom = view.zoom * self._input.main_factor(*size.tolist())
+            side = np.minimum(size, window_side(zoom, view.tile))
+            width, height = (side * zoom).round().clip(min=1).astype(int).tolist()
+            yield from _tiles(split, rows[zooms[rows] == view.zoom], size, side, (width, height))
 
     def _assign(
         self, boxes: np.ndarray, ignored: np.ndarray, size: tuple[int, int]
     ) -> tuple[np.ndarray, torch.Tensor]:
         """Each box's `Reach`, and each anchor's 1-based box, or 0, or -1."""
-        (anchors, counts), truth = self._anchors(*size), torch.from_numpy(boxes).float()
+        anchors, counts = self._anchors(*size)
+        truth = torch.from_numpy(boxes).float()
         (scores,), (predicted,) = Predictions.fresh(anchors, classes=1)
         owners = self._assigner.assign(
             InstanceData(priors=anchors, scores=scores, bboxes=predicted),

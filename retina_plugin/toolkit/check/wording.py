@@ -6,6 +6,8 @@ from rich.cells import cell_len
 
 from retina_plugin.data.labels.findings import Finding, printable
 
+SIZES_TITLE = 'Training boxes, by the view that shows them, and their lengths there'
+
 
 def describe(summary: dict, findings: Iterable[Finding]) -> str:
     """What `retina check` prints."""
@@ -13,6 +15,9 @@ def describe(summary: dict, findings: Iterable[Finding]) -> str:
     parts = ['\n'.join(map(printable, titles(summary))), _as_text(_count_table(summary))]
     if summary['sets']:
         parts.append(_as_text(set_table(summary)))
+    sizes = summary['sizes']
+    if sizes and sizes['by_class']:
+        parts.append(f'{SIZES_TITLE}:\n{_as_text(size_table(sizes))}')
     if anchors:
         parts.append(f'Anchors of {describe_setting(anchors)}:\n{_as_text(outcome_table(anchors))}')
         if anchors['suggestion']:
@@ -25,11 +30,10 @@ def describe(summary: dict, findings: Iterable[Finding]) -> str:
 
 def titles(summary: dict) -> list[str]:
     """The path and format of the data, or of each of its sets."""
-    lines = [
-        f'set {number}: {one["path"]} ({one["format"].upper()}'
-        f'{", model-labelled" * one["model_labelled"]})'
-        for number, one in enumerate(summary['sets'], 1)
-    ]
+    lines = []
+    for number, part in enumerate(summary['sets'], 1):
+        origin = ', model-labelled' if part['model_labelled'] else ''
+        lines.append(f'set {number}: {part["path"]} ({part["format"].upper()}{origin})')
     return lines or [f'{summary["path"]} ({summary["format"].upper()})']
 
 
@@ -43,6 +47,16 @@ def set_table(summary: dict) -> list[list[str]]:
     for name in summary['classes']:
         counts = (one['training_boxes'].get(name) for one in sets)
         rows.append([f'  {name}', *('unlabelled' if n is None else f'{n:,}' for n in counts)])
+    return rows
+
+
+def size_table(sizes: dict) -> list[list[str]]:
+    """Rows of text for the 'sizes' entry of `Checkup.as_dict`: a heading, then one for a class."""
+    counts = ('main_view', 'extra_views', 'too_small', 'too_large')
+    rows = [['', *(key.replace('_', ' ') for key in counts), 'median px', 'range px']]
+    for name, shown in sizes['by_class'].items():
+        lengths = f'{shown["median"]:.0f}', f'{shown["shortest"]:.0f} to {shown["longest"]:.0f}'
+        rows.append([f'  {name}', *(f'{shown[key]:,}' for key in counts), *lengths])
     return rows
 
 

@@ -44,7 +44,7 @@ def write_report(checkup: Checkup, folder: Path) -> Path:
         **summary,
         summary=summary,
         wording=wording,
-        sizes=study and _plot_sizes(study),
+        size_plot=study and _plot_sizes(study),
         pictures=study and _worst_pictures(study, checkup.classes, checkup.reading),
         totals=totals,
         legend=_LEGEND.values(),
