@@ -180,7 +180,10 @@ def test_a_file_that_does_not_show_its_pixels_is_asked_about(vit, tmp_path):
     with pytest.raises(UserError, match=r'model.backbone.mean="\[0.5, 0.5, 0.5\]"'):
         started('model.safetensors')
     assert_sees(started('model.safetensors', **HALVES), vit, HALVES)
-    assert_sees(started('model.safetensors', HALVES), vit, HALVES, HALVES)
+    with pytest.raises(UserError, match='does not say'):  # The preprocessor's are no evidence.
+        started('model.safetensors', HALVES)
+    save_file(vit.state_dict(), f'{TINY}.augreg_in21k.safetensors')
+    assert_sees(started(f'{TINY}.augreg_in21k.safetensors'), vit, HALVES)
     own = dict(mean=(0.1, 0.2, 0.3), std=(1.0, 0.5, 0.25))
     (tmp_path / 'config.json').write_text(json.dumps(dict(architecture=TINY, pretrained_cfg=own)))
     assert_sees(started('model.safetensors'), vit, own)

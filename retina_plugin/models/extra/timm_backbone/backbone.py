@@ -1,7 +1,7 @@
 """`TimmBackbone`: a network from timm, giving RetinaNet's three feature maps."""
 
-import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,11 +12,17 @@ from torch import Tensor, nn
 
 from retina_plugin.compat.safe_load import load_checkpoint
 from retina_plugin.errors import UserError
-from retina_plugin.models.extra.timm_backbone.pretrained import IMAGENET, Pixels, as_timm, pixels_of
-from retina_plugin.models.extra.timm_backbone.windows import Windows
+from retina_plugin.models.extra.timm_backbone.pretrained import (
+    IMAGENET,
+    Normalisation,
+    normalisation_of,
+    with_timm_names,
+)
+from retina_plugin.models.extra.timm_backbone.transformer import sharpen_attention, tapped_tokens
+from retina_plugin.models.extra.timm_backbone.windows import Windows, shortfall
 
 _STRIDES = [8, 16, 32]
-_CELL = _STRIDES[-1]
+_CELL = _STRIDES[-1]  # Image pixels to a cell of the coarsest map.
 _TOKEN = 16  # Image pixels to a transformer's token, whatever its patch size.
 
 
@@ -45,10 +51,10 @@ class TimmBackbone(BaseModule):
         options: Further arguments of `timm.create_model`, such as `drop_path_rate`.
         init_cfg: `dict(type='Pretrained', checkpoint='hf://timm/NAME.TAG')`, or a local file.
             DINOv2's weights may also be Meta's own, such as 'hf://facebook/dinov2-small'.
-        mean, std: What those weights were trained with, for values from 0 to 1, if nothing says.
+        mean, std: What those weights were trained with, for values from 0 to 1, if timm can't say.
 
     Raises:
-        UserError: timm is not installed, or has no such network that can serve.
+        UserError: timm has no such network that can serve, or a setting does not suit it.
     """
 
     is_init: bool
@@ -71,200 +77,221 @@ class TimmBackbone(BaseModule):
         super().__init__(init_cfg)
         import timm  # Here, as it takes a second.
 
-        if not (name.isidentifier() and timm.is_model(name)):
-            raise UserError(
-                f'timm has no architecture {name!r}. `timm.list_models()` lists them. The '
-                "weights' tag, after the full stop, belongs in init_cfg.checkpoint."
-            )
-        # A model file may name these options, and must not make timm open a file or a URL.
-        if fetching := [key for key in options or () if key.startswith(('pretrained', 'check'))]:
-            raise UserError(f'Give the weights in init_cfg, not in options.{fetching[0]}.')
-        if window is not None and not (type(window) is int and window >= 2 * _TOKEN):
-            raise UserError(f'window must be None or at least {2 * _TOKEN} px, not {window!r}.')
-        if reach is not None and not (window and type(reach) is int and reach > 0):
-            raise UserError(f'reach must be None or, with a window, some pixels, not {reach!r}.')
-        self.name, self.window = name, window
-        self.reach = max(reach, window) if reach and window else None
-        self._stated = None if mean is None and std is None else Pixels.of(mean, std)
-        self._given, self._is_rgb = IMAGENET, True
-        self.register_buffer('rescaling', IMAGENET.rescaling_to(IMAGENET))
         options = dict(options or {})
+        _check_network(name, options)
+        _check_window(window, reach)
+        self.name = name
+        self.window = window
+        self.reach = None
+        if window and reach:
+            self.reach = max(reach, window)
+
+        self._stated_normalisation = None
+        if mean is not None or std is not None:
+            self._stated_normalisation = Normalisation.of(mean, std)
+        self._input_normalisation = IMAGENET
+        self._input_is_rgb = True
+        self.register_buffer('rescaling', _no_rescaling())
+
+        # timm's Swins can take any size, but for its 'cr' variant.
         if name.startswith(('swin_', 'swinv2_')) and not name.startswith('swinv2_cr'):
             options.setdefault('strict_img_size', False)
         self.net: Any = timm.create_model(name, num_classes=0, **options)
         self.is_transformer = type(self.net) is timm.models.VisionTransformer
         if self.is_transformer:
-            self._adapt_transformer(trained_blocks, tapped_blocks, stem_channels, mixed_channels)
+            self._adapt_transformer(tapped_blocks, trained_blocks)
+            self._add_pyramid_layers(stem_channels, mixed_channels)
         elif trained_blocks is not None:
             raise UserError(f'trained_blocks is for plain vision transformers, not for {name}.')
         else:
-            self._adapt_stages(options)
+            self._adapt_stages()
+            self._fixed_cells = self._fixed_size_in_cells(options)
 
-    def _adapt_stages(self, options: dict[str, Any]) -> None:
-        last = list(getattr(self.net, 'feature_info', ()))[-3:]
-        strides = [stage['reduction'] for stage in last]
+    def _adapt_stages(self) -> None:
+        stages = list(getattr(self.net, 'feature_info', ()))
+        last_stages = stages[-len(_STRIDES) :]
+        strides = [stage['reduction'] for stage in last_stages]
         if strides != _STRIDES or not hasattr(self.net, 'forward_intermediates'):
             raise UserError(f'{self.name} does not give feature maps at strides {_STRIDES}.')
-        self.out_channels = [stage['num_chs'] for stage in last]
-        self.net.prune_intermediate_layers(3, prune_norm=True)  # DDP refuses unused weights.
-        self._only_size: tuple[int, int] | None = None  # In cells of the coarsest map.
+        self.out_channels = [stage['num_chs'] for stage in last_stages]
+        # Distributed training refuses weights that are never used.
+        self.net.prune_intermediate_layers(len(_STRIDES), prune_norm=True)
+
+    def _fixed_size_in_cells(self, options: dict[str, Any]) -> tuple[int, int] | None:
+        """The rows and columns of the only size that the network takes. None if it takes any."""
         published = self.net.pretrained_cfg
-        if published.get('fixed_input_size') and options.get('strict_img_size', True):
-            size = options.get('img_size', published['input_size'][1:])
-            height, width = (size, size) if isinstance(size, int) else size
-            if height % _CELL or width % _CELL:
-                raise UserError(f'{self.name} takes only {size} px, which {_CELL} must divide.')
-            self._only_size = height // _CELL, width // _CELL
+        if not published.get('fixed_input_size') or not options.get('strict_img_size', True):
+            return None
+        size = options.get('img_size', published['input_size'][1:])
+        height, width = (size, size) if isinstance(size, int) else size
+        if height % _CELL or width % _CELL:
+            raise UserError(f'{self.name} takes only {size} px, which {_CELL} must divide.')
+        return height // _CELL, width // _CELL
 
-    def _adapt_transformer(
-        self, trained: int | None, tapped: Sequence[int], width: int, mixed: int | None
-    ) -> None:
+    def _adapt_transformer(self, tapped_blocks: Sequence[int], trained_blocks: int | None) -> None:
         depth = len(self.net.blocks)
-        if not tapped or not all(-depth <= block < depth for block in tapped):
+        if not tapped_blocks or not all(-depth <= block < depth for block in tapped_blocks):
             raise UserError(f"tapped_blocks must be among {self.name}'s {depth} blocks.")
-        self.tapped = sorted({block % depth for block in tapped})
-        self.net.prune_intermediate_layers(self.tapped)
-        if trained is not None:
-            self.net.requires_grad_(False)
-            self.net.blocks[max(0, len(self.net.blocks) - trained) :].requires_grad_(True)
-        if self.reach and self.window:
-            self._sharpen((self.window // _TOKEN) ** 2 + self.net.num_prefix_tokens)
-        self._joined, self.mix = self.net.embed_dim * len(self.tapped), nn.Sequential()
-        if mixed:
-            conv = nn.Conv2d(self._joined, mixed, 1, bias=False)
-            self.mix.extend([conv, nn.BatchNorm2d(mixed), nn.GELU()])
-        tokens = mixed or self._joined
-        self.out_channels = [2 * width, tokens, tokens]
-        self.enlarge = nn.ConvTranspose2d(tokens, width, 2, stride=2)
-        self.stem = nn.Sequential()
-        for before, after in ((3, width // 4), (width // 4, width // 2), (width // 2, width)):
-            conv = nn.Conv2d(before, after, 3, stride=2, padding=1, bias=False)
-            self.stem.extend([conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True)])
+        self.tapped = sorted({block % depth for block in tapped_blocks})  # -1 is the last.
+        self._tapped_channels = self.net.embed_dim * len(self.tapped)
+        self.net.prune_intermediate_layers(self.tapped)  # Drops the blocks after the last tapped.
 
-    def _sharpen(self, usual: int) -> None:
-        for block in self.net.blocks:
-            if type(getattr(getattr(block, 'attn', None), 'q_norm', None)) is not nn.Identity:
-                raise UserError(f"{self.name}'s attention does not suit reach. Set it to None.")
-            block.attn.q_norm = _Sharpening(usual)
+        if trained_blocks is not None:
+            frozen_blocks = max(len(self.net.blocks) - trained_blocks, 0)
+            self.net.requires_grad_(False)
+            self.net.blocks[frozen_blocks:].requires_grad_(True)
+        if self.window and self.reach:
+            patches = (self.window // _TOKEN) ** 2
+            sharpen_attention(self.net, self.name, patches + self.net.num_prefix_tokens)
+
+    def _add_pyramid_layers(self, stem_channels: int, mixed_channels: int | None) -> None:
+        """The layers that make three maps from a transformer's tokens."""
+        token_channels = self._tapped_channels
+        self.mix = nn.Sequential()
+        if mixed_channels:
+            conv = nn.Conv2d(token_channels, mixed_channels, 1, bias=False)
+            self.mix.extend([conv, nn.BatchNorm2d(mixed_channels), nn.GELU()])
+            token_channels = mixed_channels
+        self.enlarge = nn.ConvTranspose2d(token_channels, stem_channels, 2, stride=2)
+        self.stem = nn.Sequential()
+        widths = [3, stem_channels // 4, stem_channels // 2, stem_channels]
+        for in_channels, out_channels in pairwise(widths):
+            conv = nn.Conv2d(in_channels, out_channels, 3, stride=2, padding=1, bias=False)
+            self.stem.extend([conv, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True)])
+        self.out_channels = [2 * stem_channels, token_channels, token_channels]
 
     def follow(self, preprocessor: Any) -> None:
         """Be told, before `init_weights`, what is done to images. ImageNet's way is assumed."""
-        mean, std = getattr(preprocessor, 'mean', 0), getattr(preprocessor, 'std', 1)
-        self._given = Pixels.of(mean, std, white=255)
-        self._is_rgb = getattr(preprocessor, '_channel_conversion', True)
+        mean = getattr(preprocessor, 'mean', 0)
+        std = getattr(preprocessor, 'std', 1)
+        self._input_normalisation = Normalisation.of(mean, std, white=255)
+        # Images are loaded as BGR, and this says whether the preprocessor swaps the channels.
+        self._input_is_rgb = getattr(preprocessor, '_channel_conversion', True)
 
     def init_weights(self) -> None:
         """Load the weights that `init_cfg` names, all of which must be there."""
         source = (self.init_cfg or {}).get('checkpoint')
         if source and not self.is_init:
-            given = load_checkpoint(source)
-            published = given.get('state_dict', given)
-            given, own = as_timm(published), self.net.state_dict()
-            if wrong := [k for k in own if k not in given or given[k].shape != own[k].shape]:
-                raise UserError(
-                    f"{source} does not hold timm's weights for {self.name}: {len(wrong)} tensors "
-                    f'are missing or of another shape, such as {wrong[0]}.'
-                )
-            if not self._is_rgb:
-                raise UserError(
-                    f'{source} was trained on RGB. Set model.data_preprocessor.bgr_to_rgb=True.'
-                )
-            wanted = self._stated or pixels_of(self.name, source, published, self._given)
-            self.rescaling.copy_(self._given.rescaling_to(wanted))
-            self.net.load_state_dict({key: given[key] for key in own})
+            self._load_pretrained(source)
         self.is_init = True
 
+    def _load_pretrained(self, source: str) -> None:
+        checkpoint = load_checkpoint(source)
+        published = checkpoint.get('state_dict', checkpoint)
+        weights = with_timm_names(published)
+        needed = self.net.state_dict()
+        misfits = [
+            key for key in needed if key not in weights or weights[key].shape != needed[key].shape
+        ]
+        if misfits:
+            raise UserError(
+                f"{source} does not hold timm's weights for {self.name}: {len(misfits)} tensors "
+                f'are missing or of another shape, such as {misfits[0]}.'
+            )
+        if not self._input_is_rgb:
+            raise UserError(
+                f'{source} was trained on RGB. Set model.data_preprocessor.bgr_to_rgb=True.'
+            )
+        wanted = self._stated_normalisation or normalisation_of(self.name, source, published)
+        self.rescaling.copy_(self._input_normalisation.rescaling_to(wanted))
+        self.net.load_state_dict({key: weights[key] for key in needed})
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        if any(key.startswith(f'{prefix}net.') for key in state):  # With none, it trained on none.
-            state.setdefault(f'{prefix}rescaling', IMAGENET.rescaling_to(IMAGENET))
+        """A backbone that was saved without a `rescaling` was trained with none."""
+        holds_this_backbone = any(key.startswith(f'{prefix}net.') for key in state)
+        if holds_this_backbone:
+            state.setdefault(f'{prefix}rescaling', _no_rescaling())
         super()._load_from_state_dict(state, prefix, *args)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """The maps of (B, 3, H, W) images whose sides are multiples of 32."""
         factors, shifts = self.rescaling[:, :, None, None].to(images.dtype)
         images = images * factors + shifts
-        if not self.is_transformer:
-            size = self._only_size
-            return self._stages_by_windows(images, size) if size else self._stages(images)
-        tokens = self.mix(self._token_map(images))
-        fine = torch.cat([self.stem(images), self.enlarge(tokens)], dim=1)
-        return fine, tokens, F.avg_pool2d(tokens, 2)
+        if self.is_transformer:
+            return self._transformer_maps(images)
+        if self._fixed_cells:
+            return self._stage_maps_by_windows(images, self._fixed_cells)
+        return self._stage_maps(images)
 
-    def _stages(self, images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.net.forward_intermediates(images, 3, intermediates_only=True))
+    def _stage_maps(self, images: Tensor) -> tuple[Tensor, ...]:
+        maps = self.net.forward_intermediates(images, len(_STRIDES), intermediates_only=True)
+        return tuple(maps)
 
-    def _stages_by_windows(self, images: Tensor, size: tuple[int, int]) -> tuple[Tensor, ...]:
-        rows, columns = images.shape[2] // _CELL, images.shape[3] // _CELL
-        # `max` would be fixed in an exported graph.
-        below, right = (torch.arange(n)[has:].shape[0] for n, has in zip(size, (rows, columns)))
-        windows = Windows((rows + below, columns + right), size, images.device)
-        padded = F.pad(images, (0, right * _CELL, 0, below * _CELL))
-        cut = windows.cut(padded, _CELL).reshape(-1, 3, size[0] * _CELL, size[1] * _CELL)
-        details = [_CELL // stride for stride in _STRIDES]
-        return tuple(
-            windows.join(x, width, detail)[..., : rows * detail, : columns * detail]
-            for x, width, detail in zip(self._stages(cut), self.out_channels, details)
-        )
+    def _stage_maps_by_windows(self, images: Tensor, window: tuple[int, int]) -> tuple[Tensor, ...]:
+        window_rows, window_columns = window
+        rows = images.shape[2] // _CELL
+        columns = images.shape[3] // _CELL
+
+        # An image that is smaller than the window is padded, below and on the right.
+        added_rows = shortfall(rows, window_rows)
+        added_columns = shortfall(columns, window_columns)
+        padded = F.pad(images, (0, added_columns * _CELL, 0, added_rows * _CELL))
+
+        windows = Windows((rows + added_rows, columns + added_columns), window, images.device)
+        crops = windows.cut(padded, per_cell=_CELL)
+        # They have this shape already, but an exported graph has to be told that it is fixed.
+        crops = crops.reshape(-1, 3, window_rows * _CELL, window_columns * _CELL)
+
+        maps = []
+        for crop_maps, channels, stride in zip(
+            self._stage_maps(crops), self.out_channels, _STRIDES
+        ):
+            per_cell = _CELL // stride
+            joined = windows.join(crop_maps, channels, per_cell)
+            maps.append(joined[..., : rows * per_cell, : columns * per_cell])  # Less the padding.
+        return tuple(maps)
+
+    def _transformer_maps(self, images: Tensor) -> tuple[Tensor, ...]:
+        stride_16 = self.mix(self._token_map(images))
+        stride_8 = torch.cat([self.stem(images), self.enlarge(stride_16)], dim=1)
+        stride_32 = F.avg_pool2d(stride_16, 2)
+        return stride_8, stride_16, stride_32
 
     def _token_map(self, images: Tensor) -> Tensor:
-        """(B, C, H / 16, W / 16)."""
-        embed = self.net.patch_embed
-        rows, columns = images.shape[2] // _TOKEN, images.shape[3] // _TOKEN
-        size = rows * embed.patch_size[0], columns * embed.patch_size[1]
-        x = embed.proj(F.interpolate(images, size, mode='bilinear'))
-        if self.window is None:
-            return self._attend(x)
-        side = (self.reach or self.window) // _TOKEN
-        windows = Windows((rows, columns), (side, side), x.device)
-        return windows.join(self._attend(windows.cut(x)), self._joined)
-
-    def _attend(self, x: Tensor) -> Tensor:
-        """The tapped blocks' tokens for a map of patches. timm's own way can't be exported."""
-        net, embed, (rows, columns) = self.net, self.net.patch_embed, x.shape[2:]
-        x = embed.norm(x.flatten(2).transpose(1, 2))
-        prefix = torch.cat(
-            [x.new_zeros(1, 0, net.embed_dim)]
-            + [token for token in (net.cls_token, net.reg_token) if token is not None],
-            dim=1,
+        """The tapped blocks' tokens, as a (B, C, H / 16, W / 16) map."""
+        rows = images.shape[2] // _TOKEN
+        columns = images.shape[3] // _TOKEN
+        # Resized so that 16 px of the image fill one patch, which is 14 px for DINOv2.
+        patch_height, patch_width = self.net.patch_embed.patch_size
+        resized = F.interpolate(
+            images, (rows * patch_height, columns * patch_width), mode='bilinear'
         )
-        if net.pos_embed is not None:
-            skipped = 0 if net.no_embed_class else net.num_prefix_tokens
-            grid = net.pos_embed[:, skipped:].transpose(1, 2).unflatten(2, embed.grid_size)
-            x = x + self._positions(grid, len(x) if self.training else 1, rows, columns)
-            prefix = prefix + net.pos_embed[:, :skipped] if skipped else prefix
-        x = net.norm_pre(torch.cat([prefix.expand(x.shape[0], -1, -1), x], dim=1))
-        taps = []
-        for index, block in enumerate(net.blocks):
-            x = block(x)
-            if index in self.tapped:
-                taps.append(net.norm(x[:, net.num_prefix_tokens :]))
-        tokens = torch.cat(taps, dim=2)
-        return tokens.reshape(-1, rows, columns, self._joined).permute(0, 3, 1, 2)
+        patches = self.net.patch_embed.proj(resized)
+        if self.window is None:
+            return tapped_tokens(self.net, patches, self.tapped, reach=None)
 
-    def _positions(self, grid: Tensor, images: int, rows: int, columns: int) -> Tensor:
-        """(images or 1, rows * columns, C), from the (1, C, H, W) embedding that was published."""
-        if self.reach is None:
-            return F.interpolate(grid, (rows, columns), mode='bicubic').flatten(2).transpose(1, 2)
-        side = self.reach // _TOKEN
-        table = F.interpolate(grid, (side, side), mode='bicubic')[0].flatten(1).T
-
-        def run_of(length: int) -> Tensor:
-            places = torch.arange(length, device=grid.device)[None]
-            if self.training:
-                return places + torch.randint(side - length + 1, (images, 1), device=grid.device)
-            return places + (side - 1 - places[:, -1:]).div(2, rounding_mode='trunc')
-
-        cells = run_of(rows)[:, :, None] * side + run_of(columns)[:, None]
-        return F.embedding(cells.flatten(1), table)
+        reach = self.reach // _TOKEN if self.reach else None
+        side = reach or self.window // _TOKEN
+        windows = Windows((rows, columns), (side, side), patches.device)
+        tokens = tapped_tokens(self.net, windows.cut(patches), self.tapped, reach)
+        return windows.join(tokens, self._tapped_channels)
 
 
-class _Sharpening(nn.Module):
-    """Scales queries, so that attention over more tokens than in training is no more diffuse."""
+def _no_rescaling() -> Tensor:
+    factors = torch.ones(3)
+    shifts = torch.zeros(3)
+    return torch.stack([factors, shifts])
 
-    def __init__(self, usual: int) -> None:
-        super().__init__()
-        self.usual = usual
 
-    def forward(self, queries: Tensor) -> Tensor:
-        tokens = torch.ones(queries.shape[2], device=queries.device).sum()  # Exportable.
-        return queries * (tokens.log() / math.log(self.usual)).sqrt()
+def _check_network(name: str, options: dict[str, Any]) -> None:
+    """A model file may give both, and must not make timm open a file or a URL."""
+    import timm
+
+    if not name.isidentifier() or not timm.is_model(name):
+        raise UserError(
+            f'timm has no architecture {name!r}. `timm.list_models()` lists them. The '
+            "weights' tag, after the full stop, belongs in init_cfg.checkpoint."
+        )
+    for key in options:
+        if key.startswith(('pretrained', 'checkpoint')):
+            raise UserError(f'Give the weights in init_cfg, not in options.{key}.')
+
+
+def _check_window(window: Any, reach: Any) -> None:
+    least = 2 * _TOKEN
+    if window is not None and (type(window) is not int or window < least):
+        raise UserError(f'window must be None or at least {least} px, not {window!r}.')
+    if reach is None:
+        return
+    if window is None or type(reach) is not int or reach <= 0:
+        raise UserError(f'reach must be None or, with a window, some pixels, not {reach!r}.')

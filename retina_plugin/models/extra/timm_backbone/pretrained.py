@@ -1,5 +1,6 @@
 """What a backbone's published weights are called, and the pixels that they were trained on."""
 
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
@@ -22,62 +23,79 @@ _DINOV2_NAMES = {
 }
 
 
-class Pixels(NamedTuple):
+class Normalisation(NamedTuple):
     """The mean and spread that are taken out of red, green and blue values from 0 to 1."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
     @classmethod
-    def of(cls, mean: Any, std: Any, white: float = 1) -> 'Pixels':
-        """From one number or three for each. Raises UserError for anything else."""
+    def of(cls, mean: Any, std: Any, white: float = 1) -> 'Normalisation':
+        """From one number or three for each, on a scale from 0 to `white`.
+
+        Raises:
+            UserError: They are anything else, or a spread is not above 0.
+        """
+        problem = f'mean={mean!r} and std={std!r} must be three numbers each, std above 0.'
         try:
-            both = [torch.as_tensor(each).double().flatten().expand(3) for each in (mean, std)]
-            if both[1].min() > 0:
-                return cls(*(tuple(round(v / white, 6) for v in each.tolist()) for each in both))
+            normalisation = cls(_by_channel(mean, white), _by_channel(std, white))
         except (RuntimeError, TypeError, ValueError):
-            pass
-        raise UserError(f'mean={mean!r} and std={std!r} must be three numbers each, std above 0.')
+            raise UserError(problem) from None
+        if not all(spread > 0 for spread in normalisation.std):
+            raise UserError(problem)
+        return normalisation
 
-    def rescaling_to(self, wanted: 'Pixels') -> Tensor:
-        """The (2, 3) factors and shifts that turn these pixels into the `wanted` ones."""
-        (mean, std), (new_mean, new_std) = torch.tensor(self), torch.tensor(wanted)
-        return torch.stack([std / new_std, (mean - new_mean) / new_std])
+    def rescaling_to(self, wanted: 'Normalisation') -> Tensor:
+        """The (2, 3) factors and shifts that turn pixels normalised this way into `wanted` ones."""
+        mean, std = torch.tensor(self)
+        wanted_mean, wanted_std = torch.tensor(wanted)
+        factors = std / wanted_std
+        shifts = (mean - wanted_mean) / wanted_std
+        return torch.stack([factors, shifts])
 
 
-IMAGENET = Pixels((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+IMAGENET = Normalisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
-def pixels_of(name: str, source: str, weights: dict[str, Tensor], given: Pixels) -> Pixels:
-    """What the weights at `source`, for the architecture `name`, were trained on.
+def _by_channel(values: Any, white: float) -> tuple[float, ...]:
+    """Rounded, so that the same figures on two scales compare equal."""
+    channels = torch.as_tensor(values).double().flatten().expand(3)
+    return tuple(round(value / white, 6) for value in channels.tolist())
+
+
+def normalisation_of(name: str, source: str, weights: dict[str, Tensor]) -> Normalisation:
+    """What timm's config says that the weights at `source` were trained with.
 
     Args:
-        given: What the config's preprocessor does. If the user changed that, it settles a doubt.
+        name: Their architecture.
 
     Raises:
-        UserError: Nothing shows it, and timm's weights for that architecture differ.
+        UserError: They have no config, and timm's weights for that architecture differ.
     """
     from timm.models import get_arch_pretrained_cfgs
 
-    if is_metas(weights):
-        return IMAGENET
-    known = {tag: Pixels.of(c.mean, c.std) for tag, c in get_arch_pretrained_cfgs(name).items()}
-    if published := known.get(source.removeprefix('hf://timm/')):
-        return published
-    beside = settings_beside(source)
-    stated = beside.get('pretrained_cfg') or beside
-    if beside.get('architecture') == name and 'mean' in stated:
-        return Pixels.of(stated['mean'], stated.get('std'))
-    if named := [tag for tag in known if tag in source and tag != name]:
-        return known[max(named, key=len)]
-    examples = {pixels: tag for tag, pixels in reversed(known.items())}
-    if len(examples) == 1:
-        return next(iter(examples))
-    if given != IMAGENET or not examples:
-        return given
+    by_tag = {
+        tag: Normalisation.of(config.mean, config.std)
+        for tag, config in get_arch_pretrained_cfgs(name).items()
+    }
+    tag = PurePath(source).name.removesuffix('.safetensors').removesuffix('.pth')
+    if tag in by_tag and tag != name:  # The architecture's name alone says nothing.
+        return by_tag[tag]
+
+    if not _has_transformers_names(weights):  # Or the config beside them would not be timm's.
+        config = settings_beside(source)
+        pixels = config.get('pretrained_cfg') or config
+        if config.get('architecture') == name and 'mean' in pixels:
+            return Normalisation.of(pixels['mean'], pixels.get('std'))
+
+    example_tags: dict[Normalisation, str] = {}
+    for tag, normalisation in by_tag.items():
+        example_tags.setdefault(normalisation, tag)
+    if len(example_tags) == 1:
+        return next(iter(example_tags))
     choices = ''.join(
         f'\n  model.backbone.mean="{list(mean)}" model.backbone.std="{list(std)}"   ({tag})'
-        for (mean, std), tag in examples.items()
+        for (mean, std), tag in example_tags.items()
     )
     raise UserError(
         f"{source} does not say which pixel mean and spread it was trained with, and timm's {name} "
@@ -85,21 +103,24 @@ def pixels_of(name: str, source: str, weights: dict[str, Tensor], given: Pixels)
     )
 
 
-def is_metas(weights: dict[str, Tensor]) -> bool:
-    """Whether these are DINOv2's weights under transformers' names."""
-    return 'embeddings.position_embeddings' in weights and any('lambda1' in key for key in weights)
-
-
-def as_timm(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_timm_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """DINOv2's weights under timm's names, if they have transformers'. Others are unchanged."""
-    if not is_metas(weights):
+    if not _has_transformers_names(weights):
         return weights
     renamed = {}
-    for name, value in weights.items():
-        if '.query.' in name:
-            parts = (name.replace('query', part) for part in ('query', 'key', 'value'))
-            value = torch.cat([weights[part] for part in parts])
-        for theirs, ours in _DINOV2_NAMES.items():
-            name = name.replace(theirs, ours)
-        renamed[name] = value
+    for name, tensor in weights.items():
+        if '.query.' in name:  # timm keeps all three projections in one tensor.
+            key = weights[name.replace('query', 'key')]
+            value = weights[name.replace('query', 'value')]
+            tensor = torch.cat([tensor, key, value])
+        timm_name = name
+        for theirs, timms in _DINOV2_NAMES.items():
+            timm_name = timm_name.replace(theirs, timms)
+        renamed[timm_name] = tensor
     return renamed
+
+
+def _has_transformers_names(weights: dict[str, Tensor]) -> bool:
+    """Whether these are DINOv2's weights as the transformers library saves them."""
+    has_layer_scales = any('lambda1' in name for name in weights)
+    return has_layer_scales and 'embeddings.position_embeddings' in weights

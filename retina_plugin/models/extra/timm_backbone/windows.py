@@ -1,6 +1,7 @@
 """Reading a map in overlapping windows of one size, and blending what each gives.
 
-The arithmetic is on tensors, so that an exported graph takes any size.
+Lengths are worked out by slicing tensors of indices. Python's own arithmetic, `min` and `max`
+would be fixed in an exported graph, which could then take only one image size.
 """
 
 import torch
@@ -8,50 +9,99 @@ from torch import Tensor
 
 
 class Windows:
-    """Windows of `size` cells, overlapping by a quarter or more, on a grid of `shape` cells.
+    """Windows that overlap by a quarter or more, and cover a grid of cells.
 
-    The maps that are cut and joined may have `detail` places along each side of a cell.
+    A map that is cut or joined may be finer than the grid, with `per_cell` positions along each
+    side of a cell.
+
+    Args:
+        grid: Its rows and columns.
+        window: A window's rows and columns. Where the grid has fewer, a window has the grid's.
     """
 
-    def __init__(self, shape: tuple[int, int], size: tuple[int, int], device: torch.device) -> None:
-        self._cells = [torch.arange(length, device=device) for length in shape]
-        self._covered = [_cover(cells, side) for cells, side in zip(self._cells, size)]
+    def __init__(
+        self, grid: tuple[int, int], window: tuple[int, int], device: torch.device
+    ) -> None:
+        self._rows = torch.arange(grid[0], device=device)
+        self._columns = torch.arange(grid[1], device=device)
+        self._window_rows = _cells_by_window(self._rows, window[0])
+        self._window_columns = _cells_by_window(self._columns, window[1])
 
-    def cut(self, x: Tensor, detail: int = 1) -> Tensor:
+    def cut(self, maps: Tensor, per_cell: int = 1) -> Tensor:
         """(B, C, H, W) to (B * windows, C, h, w)."""
-        down, across = (_finer(each, detail) for each in self._covered)
-        channels = int(x.shape[1])
-        x = x.index_select(2, down.flatten()).index_select(3, across.flatten())
-        x = x.reshape(-1, channels, *down.shape, *across.shape).permute(0, 2, 4, 1, 3, 5)
-        return x.reshape(-1, channels, down.shape[1], across.shape[1])
+        window_rows = _positions_in(self._window_rows, per_cell)
+        window_columns = _positions_in(self._window_columns, per_cell)
+        windows_down, height = window_rows.shape
+        windows_across, width = window_columns.shape
+        channels = int(maps.shape[1])
 
-    def join(self, x: Tensor, channels: int, detail: int = 1) -> Tensor:
-        """Undo `cut`. A place counts most in the window whose middle is nearest."""
-        down, across = (_finer(each, detail) for each in self._covered)
-        rows, columns = (_finer(each, detail) for each in self._cells)
-        blend_down, blend_across = _blend(rows, down), _blend(columns, across)
-        x = x.reshape(-1, down.shape[0], across.shape[0], *x.shape[1:]).permute(0, 3, 1, 4, 2, 5)
-        x = x.reshape(-1, channels, blend_down.shape[1], blend_across.shape[1])
-        return blend_down.to(x.dtype) @ x @ blend_across.to(x.dtype).T
+        maps = maps.index_select(2, window_rows.flatten())
+        maps = maps.index_select(3, window_columns.flatten())
+        maps = maps.reshape(-1, channels, windows_down, height, windows_across, width)
+        windows = maps.permute(0, 2, 4, 1, 3, 5)  # (B, down, across, C, h, w)
+        return windows.reshape(-1, channels, height, width)
+
+    def join(self, windows: Tensor, channels: int, per_cell: int = 1) -> Tensor:
+        """Undo `cut`. A position counts most in the window whose middle is nearest."""
+        window_rows = _positions_in(self._window_rows, per_cell)
+        window_columns = _positions_in(self._window_columns, per_cell)
+        row_weights = _blending(_positions_in(self._rows, per_cell), window_rows)
+        column_weights = _blending(_positions_in(self._columns, per_cell), window_columns)
+        windows_down = window_rows.shape[0]
+        windows_across = window_columns.shape[0]
+
+        windows = windows.reshape(-1, windows_down, windows_across, *windows.shape[1:])
+        side_by_side = windows.permute(0, 3, 1, 4, 2, 5)  # (B, C, down, h, across, w)
+        side_by_side = side_by_side.reshape(
+            -1, channels, row_weights.shape[1], column_weights.shape[1]
+        )
+        return row_weights.to(windows.dtype) @ side_by_side @ column_weights.to(windows.dtype).T
 
 
-def _cover(places: Tensor, side: int) -> Tensor:
-    """The (N, side) places in each window along an axis."""
-    within, last = places[:side], places[-side:][:1]
-    order = places[: places[: -side : max(side * 3 // 4, 1)].shape[0] + 1]
-    return (order * last // order[-1:].clamp(min=1))[:, None] + within
+def shortfall(length: int, wanted: int) -> int:
+    """`max(wanted - length, 0)`, in a form that an exported graph works out for each image."""
+    missing = torch.arange(wanted)[length:]
+    return missing.shape[0]
 
 
-def _finer(cells: Tensor, detail: int) -> Tensor:
-    if detail == 1:
+def _cells_by_window(cells: Tensor, side: int) -> Tensor:
+    """(windows, side): which of the `cells` 0, 1, 2... of one axis each window covers."""
+    offsets = cells[:side]
+    last_window = cells[-side:]
+    last_start = last_window[:1]
+
+    # The fewest steps that lead to the last start, if none is over three quarters of a window.
+    longest_step = max(side * 3 // 4, 1)
+    steps = cells[:-side:longest_step].shape[0]
+
+    # The windows are numbered from 0 to `steps`, and spread evenly.
+    numbers = cells[: steps + 1]
+    last_number = numbers[-1:]
+    starts = numbers * last_start // last_number.clamp(min=1)
+    return starts[:, None] + offsets
+
+
+def _positions_in(cells: Tensor, per_cell: int) -> Tensor:
+    """(..., N) cells to the (..., N * per_cell) positions that they hold in a finer map."""
+    if per_cell == 1:
         return cells
-    places = cells.unsqueeze(-1) * detail + torch.arange(detail, device=cells.device)
-    return places.flatten(cells.dim() - 1)
+    offsets = torch.arange(per_cell, device=cells.device)
+    positions = cells.unsqueeze(-1) * per_cell + offsets
+    return positions.flatten(cells.dim() - 1)
 
 
-def _blend(places: Tensor, covered: Tensor) -> Tensor:
-    """The (places, N * side) matrix that blends windows back along an axis."""
-    within = covered[0]
-    weights = torch.minimum(within + 1, within[-1:] + 1 - within).float().square()
-    blend = ((places[:, None, None] == covered) * weights).flatten(1)
-    return blend / blend.sum(dim=1, keepdim=True)
+def _blending(positions: Tensor, by_window: Tensor) -> Tensor:
+    """The (positions, windows * side) matrix that averages the windows along one axis.
+
+    Args:
+        positions: 0, 1, 2... along the whole axis.
+        by_window: (windows, side), the positions that each window covers.
+    """
+    offsets = by_window[0]  # The first window starts at 0.
+    side = offsets[-1:] + 1
+    distance_to_edge = torch.minimum(offsets + 1, side - offsets)
+    weight_by_offset = distance_to_edge.float().square()
+
+    is_same_position = positions[:, None, None] == by_window  # (positions, windows, side)
+    weights = (is_same_position * weight_by_offset).flatten(1)
+    return weights / weights.sum(dim=1, keepdim=True)

@@ -1,0 +1,131 @@
+"""Running timm's plain vision transformer on a map of patches of any size.
+
+timm's own resizing of the position embedding can't be exported for every size, so this is ours.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from retina_plugin.errors import UserError
+
+
+def tapped_tokens(net: Any, patches: Tensor, tapped: Sequence[int], reach: int | None) -> Tensor:
+    """The tapped blocks' tokens, as a (B, C * len(tapped), rows, columns) map.
+
+    Args:
+        net: timm's `VisionTransformer`.
+        patches: (B, C, rows, columns), from its patch embedding.
+        reach: The side, in tokens, that positions are laid out over. None fits them to the map.
+    """
+    rows, columns = patches.shape[2:]
+    tokens = net.patch_embed.norm(patches.flatten(2).transpose(1, 2))
+    prefix = _prefix_tokens(net, tokens)
+    if net.pos_embed is not None:
+        # The embedding starts with the prefix tokens' positions, if they have any.
+        prefix_positions = 0 if net.no_embed_class else net.num_prefix_tokens
+        published = net.pos_embed[:, prefix_positions:].transpose(1, 2)
+        published = published.unflatten(2, net.patch_embed.grid_size)
+        if reach is None:
+            positions = _fitted_positions(published, rows, columns)
+        elif net.training:
+            positions = _random_positions(published, reach, rows, columns, images=len(tokens))
+        else:
+            positions = _middle_positions(published, reach, rows, columns)
+        tokens = tokens + positions
+        if prefix_positions:
+            prefix = prefix + net.pos_embed[:, :prefix_positions]
+
+    prefix = prefix.expand(tokens.shape[0], -1, -1)
+    tokens = net.norm_pre(torch.cat([prefix, tokens], dim=1))
+    outputs = []
+    for index, block in enumerate(net.blocks):
+        tokens = block(tokens)
+        if index in tapped:
+            patch_tokens = tokens[:, net.num_prefix_tokens :]
+            outputs.append(net.norm(patch_tokens))
+    channels = net.embed_dim * len(tapped)
+    joined = torch.cat(outputs, dim=2).reshape(-1, rows, columns, channels)
+    return joined.permute(0, 3, 1, 2)
+
+
+def _prefix_tokens(net: Any, like: Tensor) -> Tensor:
+    """(1, N, C): the class token and the register tokens. A network may have none."""
+    parts = [like.new_zeros(1, 0, net.embed_dim)]
+    for tokens in (net.cls_token, net.reg_token):
+        if tokens is not None:
+            parts.append(tokens)
+    return torch.cat(parts, dim=1)
+
+
+def _fitted_positions(published: Tensor, rows: int, columns: int) -> Tensor:
+    """(1, rows * columns, C): the (1, C, H, W) embedding, stretched over the map."""
+    stretched = F.interpolate(published, (rows, columns), mode='bicubic')
+    return stretched.flatten(2).transpose(1, 2)
+
+
+def _random_positions(
+    published: Tensor, reach: int, rows: int, columns: int, images: int
+) -> Tensor:
+    """(images, rows * columns, C): for each image, a random part of the reach x reach layout."""
+    device = published.device
+    tops = torch.randint(reach - rows + 1, (images, 1), device=device)
+    lefts = torch.randint(reach - columns + 1, (images, 1), device=device)
+    row_indices = tops + torch.arange(rows, device=device)
+    column_indices = lefts + torch.arange(columns, device=device)
+    return _positions_at(published, reach, row_indices, column_indices)
+
+
+def _middle_positions(published: Tensor, reach: int, rows: int, columns: int) -> Tensor:
+    """(1, rows * columns, C): the middle of the reach x reach layout."""
+    row_indices = _centred_indices(rows, reach, published.device)
+    column_indices = _centred_indices(columns, reach, published.device)
+    return _positions_at(published, reach, row_indices, column_indices)
+
+
+def _centred_indices(length: int, reach: int, device: torch.device) -> Tensor:
+    """(1, length): the middle ones of the indices from 0 to reach - 1."""
+    indices = torch.arange(length, device=device)[None]
+    last_index = indices[:, -1:]  # A tensor, so that an exported graph takes any length.
+    spare = reach - 1 - last_index
+    return indices + spare.div(2, rounding_mode='trunc')
+
+
+def _positions_at(published: Tensor, reach: int, rows: Tensor, columns: Tensor) -> Tensor:
+    """(B, R * S, C): the reach x reach layout at these (B, R) rows and (B, S) columns."""
+    layout = F.interpolate(published, (reach, reach), mode='bicubic')
+    table = layout[0].flatten(1).T  # (reach * reach, C)
+    cells = rows[:, :, None] * reach + columns[:, None]
+    return F.embedding(cells.flatten(1), table)
+
+
+def sharpen_attention(net: Any, name: str, trained_tokens: int) -> None:
+    """Keep attention over many tokens as sharp as it is over the `trained_tokens` of a window.
+
+    Raises:
+        UserError: The network normalises its queries, or has another kind of attention.
+    """
+    for block in net.blocks:
+        attention: Any = getattr(block, 'attn', None)
+        query_norm = getattr(attention, 'q_norm', None)
+        if type(query_norm) is not nn.Identity:
+            raise UserError(f"{name}'s attention does not suit reach. Set it to None.")
+        attention.q_norm = _QueryScaling(trained_tokens)
+
+
+class _QueryScaling(nn.Module):
+    """Multiplies (B, heads, tokens, C) queries by sqrt(log(tokens) / log(trained_tokens))."""
+
+    def __init__(self, trained_tokens: int) -> None:
+        super().__init__()
+        self.trained_tokens = trained_tokens
+
+    def forward(self, queries: Tensor) -> Tensor:
+        # Counted in a tensor, so that an exported graph takes any number.
+        tokens = torch.ones(queries.shape[2], device=queries.device).sum()
+        factor = (tokens.log() / math.log(self.trained_tokens)).sqrt()
+        return queries * factor
