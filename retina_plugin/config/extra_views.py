@@ -75,11 +75,28 @@ def window_of(cfg: Config, main: Input) -> int | None:
     return main.tile or next((view['crop_size'] for view in random_views(cfg)), None)
 
 
-def places_of(objects: Objects, chosen: Input, window: int | None) -> Places:
-    """Where each object is learned, for a main view that is trained in this `window_of`."""
+def longest_learned(cfg: Config, main: Input) -> float:
+    """The longest object that the main view can learn, in its pixels.
+
+    A network that is trained in windows gives no box that is much larger than one, unless the
+    random zoom has shown it such an object whole.
+    """
+    window = window_of(cfg, main)
+    if window is None:
+        return math.inf
+    if main.tile:  # The tile is cut before the zoom.
+        return ROOM * window
+    step = random_views(cfg)[0]
+    settings = {key: step[key] for key in step.keys() - {'type', '_scope_'}}
+    return max(ROOM * window, RandomView(**settings).longest_shown)
+
+
+def places_of(cfg: Config, objects: Objects) -> Places:
+    """Where a fitted config learns each object."""
+    chosen = input_of(cfg)
     sizes = objects.input_sizes
     zooms = np.ones(len(sizes))
-    too_large = sizes.max(axis=1) > ROOM * (window or math.inf)
+    too_large = sizes.max(axis=1) > longest_learned(cfg, chosen)
     too_small = sizes.min(axis=1) < SMALLEST
     for view in chosen.views:
         if view.is_finer:
@@ -93,28 +110,21 @@ def places_of(objects: Objects, chosen: Input, window: int | None) -> Places:
 
 
 def _coarser_views(cfg: Config, main: Input, objects: Objects) -> list[ExtraView]:
-    """A network that is trained in windows gives no box that is much larger than one."""
+    """Each shrinks the largest objects to fit a window, or as far as the next larger ones allow."""
     window = window_of(cfg, main)
     if window is None:
         return []
     lengths = objects.input_sizes.max(axis=1)
     views: list[ExtraView] = []
     zoom = 1.0
-    shown_whole = window if main.tile else _random_view(cfg).longest_shown
-    trained = bool(objects.unless_stray(lengths > shown_whole).any())
-    too_large = objects.unless_stray(lengths > ROOM * window)
+    too_large = objects.unless_stray(lengths > longest_learned(cfg, main))
     while too_large.any():
         limit = _OVERLAP * ROOM * window / zoom
         halvings = math.ceil(math.log2(lengths[too_large].max() * zoom / window))
         zoom /= 2 ** min(halvings, _MOST_HALVINGS)
-        views.append(ExtraView(zoom, window, limit, trained))
+        views.append(ExtraView(zoom, window, limit))
         too_large = objects.unless_stray(lengths * zoom > ROOM * window)
     return views
-
-
-def _random_view(cfg: Config) -> RandomView:
-    step = random_views(cfg)[0]
-    return RandomView(**{key: step[key] for key in step.keys() - {'type', '_scope_'}})
 
 
 def _finer_views(cfg: Config, main: Input, objects: Objects) -> list[ExtraView]:
@@ -157,9 +167,8 @@ def _reason(view: ExtraView, objects: Objects) -> str:
 
 def describe_unseen(cfg: Config, splits: Sequence[Split]) -> str | None:
     """A sentence on the objects that no view of a fitted config shows, unless they are strays."""
-    chosen = input_of(cfg)
-    objects = objects_in(splits, chosen)
-    places = places_of(objects, chosen, window_of(cfg, chosen))
+    objects = objects_in(splits, input_of(cfg))
+    places = places_of(cfg, objects)
     lost = objects.unless_stray(places.too_large) | (_worth_enlarging(objects) & places.too_small)
     if not lost.any():
         return None

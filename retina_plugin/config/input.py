@@ -104,35 +104,32 @@ def follow_views(cfg: Config, views: Sequence[ExtraView]) -> None:
     Raises:
         UserError: The config's loops or its training pipeline can't follow them.
     """
-    chosen = input_of(cfg).changed(views=tuple(views))
-    is_wrapped = any(type_name(part) == _VIEWS for part in dicts_in(cfg.train_dataloader))
-    if not (chosen.views or is_wrapped or input_of(cfg).views):
+    before = input_of(cfg)
+    chosen = before.changed(views=tuple(views))
+    if not chosen.views and not before.views:
         return
     cfg.model_input = chosen.given()
-    if chosen.views:
-        _use_own_loops(cfg, ('val', 'test'), 'A model with extra views')
-    is_trained = any(view.trained for view in chosen.views)
-    if is_trained and switch_hooks(cfg):
-        raise UserError("Extra views can't follow a hook that switches the training pipeline.")
     cfg.train_dataloader = copy.deepcopy(cfg.train_dataloader)
-    dataset = cfg.train_dataloader.dataset
-    cfg.train_dataloader.dataset = _with_views(dataset, chosen if is_trained else None)
-    if is_trained:
+    cfg.train_dataloader.dataset = _with_views(cfg.train_dataloader.dataset, chosen)
+    if chosen.views:
+        if switch_hooks(cfg):
+            raise UserError("Extra views can't follow a hook that switches the training pipeline.")
+        _use_own_loops(cfg, ('val', 'test'), 'A model with extra views')
         _ignore_slivers(cfg)
 
 
-def _with_views(dataset: Any, chosen: Input | None) -> Any:
-    """A training set's config, with samples of this input's extra views, or with none."""
+def _with_views(dataset: Any, chosen: Input) -> Any:
+    """A training set's config, with samples of this input's extra views and of no others."""
     if type_name(dataset) == _VIEWS:
         return _with_views(dataset['dataset'], chosen)
     if 'datasets' in dataset:
         parts = [_with_views(part, chosen) for part in dataset['datasets']]
         return ConfigDict(dataset, datasets=parts)
     if 'dataset' in dataset and type_name(dataset) != 'TiledDataset':
-        if chosen and not chosen.tile and 'pipeline' in dataset:
+        if chosen.views and not chosen.tile and 'pipeline' in dataset:
             raise UserError(f"Extra views can't go through the pipeline of {type_name(dataset)}.")
         return ConfigDict(dataset, dataset=_with_views(dataset['dataset'], chosen))
-    if chosen is None:
+    if not chosen.views:
         return dataset
     steps = _with_loader(inner_datasets(dataset)[0]['pipeline'], chosen)
     return ConfigDict(

@@ -60,7 +60,7 @@ class ExtraViewsDataset:
         self._prepare = reader.prepare
         self._max_refetch = reader.max_refetch
         self._images = self.dataset if is_tiled else TiledDataset(reader, self._input.views[0].tile)
-        self._slots = self._plan([view for view in self._input.views if view.trained])
+        self._slots = self._plan(self._input.views)
 
     @property
     def metainfo(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class ExtraViewsDataset:
             slot = self._slots[np.random.randint(len(self._slots))]  # A transform refused it.
         raise UserError('The training pipeline refused every window that it was given.')
 
-    def _plan(self, views: list[ExtraView]) -> list[_Slot]:
+    def _plan(self, views: Sequence[ExtraView]) -> list[_Slot]:
         """Each image that has an object for a view gets at least one sample on it."""
         image_count = self._images.image_count
         counts = np.zeros((image_count, len(views)), int)

@@ -27,7 +27,6 @@ class ExtraView:
         tile: The side of the tiles that the zoomed image is cut into, in the network's pixels.
         limit: In the main view's pixels. A coarser view answers for objects whose longer side is
             over this, and a finer one for those whose shorter side is under it.
-        trained: Training has samples of this view. If not, its random zoom shows such objects.
 
     Raises:
         UserError: A value makes no sense.
@@ -36,7 +35,6 @@ class ExtraView:
     zoom: float
     tile: int
     limit: float
-    trained: bool = True
 
     def __post_init__(self) -> None:
         has_tile = isinstance(self.tile, int) and MIN_TILE <= self.tile <= MAX_SIDE

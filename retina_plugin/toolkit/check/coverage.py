@@ -17,7 +17,7 @@ from mmengine import Config
 from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData
 
-from retina_plugin.config.extra_views import places_of, window_of
+from retina_plugin.config.extra_views import places_of
 from retina_plugin.config.input import input_of
 from retina_plugin.config.tiling import random_views
 from retina_plugin.data.labels.cleaning import THIN
@@ -128,7 +128,7 @@ class Matcher:
         self._divisor = (model.get('data_preprocessor') or {}).get('pad_size_divisor', 1)
         self._input = input_of(cfg)
         self._rule = self._input.resize or ResizeRule()
-        self._window = window_of(cfg, self._input)
+        self._cfg = cfg
         self._thinnest = THINNEST if random_views(cfg) else 0
         self._anchors = lru_cache(8)(self._make_anchors)
 
@@ -161,7 +161,7 @@ class Matcher:
     def _places(self, split: Split) -> tuple[np.ndarray, np.ndarray]:
         """For each of the split's boxes, its view's zoom and whether training never shows it."""
         objects = objects_in([split], self._input)
-        places = places_of(objects, self._input, self._window)
+        places = places_of(self._cfg, objects)
         too_thin = objects.input_sizes.min(axis=1) * places.zooms < self._thinnest
         zooms = np.ones(len(split.boxes.label))
         zooms[objects.rows] = places.zooms

@@ -39,7 +39,7 @@ class SizeStudy:
         self.window = window_of(cfg, self.input)
         self._split = split
         self._objects: Objects = objects_in([split], self.input)
-        self._places: Places = places_of(self._objects, self.input, self.window)
+        self._places: Places = places_of(cfg, self._objects)
         labels = self._objects.classes
         self._members = {classes[label]: labels == label for label in np.unique(labels)}
         self.by_class = {name: self._sizes(members) for name, members in self._members.items()}
