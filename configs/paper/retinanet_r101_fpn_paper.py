@@ -1,3 +1,4 @@
+# The recipe of Lin et al. (2017) with ResNet-101.
 _base_ = './retinanet_r50_fpn_paper.py'
 
 model = dict(

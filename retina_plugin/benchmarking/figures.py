@@ -18,7 +18,8 @@ _LOSSES = {'cross entropy': (0.0, 0.5), 'focal loss': (2.0, 0.25)}  # gamma and 
 def draw_loss_curves(path: Path) -> None:
     """The paper's figure 1: loss against the probability of the right answer."""
     figure = Figure((6, 4), layout='constrained')
-    axes, p = figure.subplots(), torch.linspace(0.005, 0.999, 400)
+    axes = figure.subplots()
+    p = torch.linspace(0.005, 0.999, 400)
     for gamma in GAMMAS:
         loss = focal_loss(p.logit(), torch.ones_like(p), Focal(gamma, None))
         axes.plot(p, loss, label=f'γ = {gamma:g}')
@@ -29,7 +30,8 @@ def draw_loss_curves(path: Path) -> None:
 
 def draw_cumulative_loss(groups: Groups, path: Path) -> dict[str, Any]:
     """The paper's figure 4. Returns the share of each group's loss in its hardest samples."""
-    figure, hardest = Figure((10, 4), layout='constrained'), {}
+    figure = Figure((10, 4), layout='constrained')
+    hardest = {}
     for axes, (name, margins) in zip(figure.subplots(1, 2), vars(groups).items()):
         shares = {}
         for gamma in GAMMAS:
@@ -59,7 +61,8 @@ def draw_initial_shares(found: dict[str, Groups], path: Path) -> dict[str, float
         for start in ('no prior', 'prior')
     }
     figure = Figure((8, 3.2), layout='constrained')
-    axes, objects = figure.subplots(), np.array(list(shares.values()))
+    axes = figure.subplots()
+    objects = np.array(list(shares.values()))
     names = [f'{name}\n(objects: {share:.2%})' for name, share in shares.items()]
     axes.barh(names, objects, label='object')
     axes.barh(names, 1 - objects, left=objects, label='background', color='silver')

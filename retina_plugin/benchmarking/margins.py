@@ -20,12 +20,14 @@ from retina_plugin.config.lookup import type_name
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import ModelFile
 from retina_plugin.models.prior import DEFAULT_PRIOR, prior_bias
-from retina_plugin.models.targets.building import Targets, build_targets
-from retina_plugin.models.targets.level_losses import as_rows, predictions
+from retina_plugin.models.targets.anchor_targets import Targets
+from retina_plugin.models.targets.building import build_targets, predictions_for_assigner
 from retina_plugin.ops.focal import Focal, focal_loss
+from retina_plugin.ops.layout import rows_by_image
 from retina_plugin.ops.matching import AnchorState
 
-_LIMIT, _BINS = 40.0, 16000  # Bins are 0.005 wide. Margins beyond the limit go in the end bins.
+_LIMIT = 40.0  # Margins beyond it go in the end bins.
+_BINS = 16000  # Each is 0.005 wide.
 _CENTRES = (torch.arange(_BINS, dtype=torch.float64) + 0.5) * (2 * _LIMIT / _BINS) - _LIMIT
 
 
@@ -46,9 +48,12 @@ class Margins:
 
     def cumulative(self, gamma: float) -> tuple[Tensor, Tensor]:
         """Shares of the samples and of their loss, each rising from 0 to 1, easiest first."""
-        parts = (nn.functional.pad(part, (1, 0)) for part in (self.counts, self.losses(gamma)))
-        samples, loss = (part.double().cumsum(0) / part.sum() for part in parts)
-        return samples, loss
+        return _cumulative_share(self.counts), _cumulative_share(self.losses(gamma))
+
+
+def _cumulative_share(values: Tensor) -> Tensor:
+    from_zero = nn.functional.pad(values, (1, 0))
+    return from_zero.double().cumsum(0) / from_zero.sum()
 
 
 @dataclass
@@ -58,20 +63,20 @@ class Groups:
     object: Margins = field(default_factory=Margins)
     background: Margins = field(default_factory=Margins)
 
-    def add(self, logits: Sequence[Tensor], levels: Sequence[Targets], classes: int) -> None:
+    def add(self, logits: Sequence[Tensor], targets: Targets, classes: int) -> None:
         """Count one batch's class maps."""
-        for level_logits, level in zip(logits, levels):
-            counted = level.state.flatten() != AnchorState.IGNORE
-            rows = as_rows(level_logits, classes)[counted].float()
-            labels = level.labels[level.box].flatten()[counted]
-            is_object = labels[:, None] == torch.arange(classes, device=rows.device)
-            self.object.add(-rows[is_object])
-            self.background.add(rows[~is_object])
+        is_trained = targets.state != AnchorState.IGNORE
+        rows = rows_by_image(logits, classes)[is_trained].float()
+        labels = targets.labels[is_trained]
+        is_object = labels[:, None] == torch.arange(classes, device=rows.device)
+        self.object.add(-rows[is_object])
+        self.background.add(rows[~is_object])
 
     def object_share(self, gamma: float, alpha: float) -> float:
         """The part of the whole loss that comes from object samples."""
-        ours = alpha * self.object.losses(gamma).sum()
-        return float(ours / (ours + (1 - alpha) * self.background.losses(gamma).sum()))
+        object_loss = alpha * self.object.losses(gamma).sum()
+        background_loss = (1 - alpha) * self.background.losses(gamma).sum()
+        return float(object_loss / (object_loss + background_loss))
 
 
 def labelled_images(model: ModelFile, **source: Any) -> Any:
@@ -96,7 +101,8 @@ def collect(model: ModelFile, samples: Iterable[dict], device: str) -> dict[str,
         raise UserError('`retina analyze` needs a model with a RetinaHead or a PriorRetinaHead.')
     settings['type'] = 'PriorRetinaHead'
     detector: Any = model.build().to(device)
-    head, classes = detector.bbox_head, len(model.classes)
+    head = detector.bbox_head
+    classes = len(model.classes)
     if not head.train_cfg or not head.use_sigmoid_cls:
         raise UserError('`retina analyze` needs a model with a train_cfg and sigmoid scores.')
     fresh = copy.deepcopy(head)
@@ -113,13 +119,12 @@ def collect(model: ModelFile, samples: Iterable[dict], device: str) -> dict[str,
         instances, ignored, metas = unpack_gt_instances(batch['data_samples'])
         grid = head.anchor_cache.grid(features)
         logits, deltas = head(features)
-        predicted = predictions(head, logits, deltas, grid.anchors.boxes)
+        predicted = predictions_for_assigner(head, logits, deltas, grid)
         targets = build_targets(head, grid, instances, metas, ignored, predicted)
-        levels = targets.by_level(grid.counts)
         untrained = fresh.class_logits(features)
-        found['trained'].add(logits, levels, classes)
-        found['no prior'].add(untrained, levels, classes)
-        found['prior'].add([level + prior for level in untrained], levels, classes)
+        found['trained'].add(logits, targets, classes)
+        found['no prior'].add(untrained, targets, classes)
+        found['prior'].add([level + prior for level in untrained], targets, classes)
     if not found['trained'].object.counts.any():
         raise UserError('No anchor matched an object in these images. Run `retina check`.')
     return found

@@ -4,10 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from retina_plugin.benchmarking.synthetic import synthetic_batch
 
 
 class Operations(TorchDispatchMode):
@@ -29,19 +26,3 @@ def operations_of(work: Callable[[], Any]) -> Counter[str]:
     with Operations() as seen:
         work()
     return seen.counts
-
-
-def forward_and_backward(
-    model: Any, images: int, size: tuple[int, int], boxes: int = 7
-) -> Callable[[], None]:
-    """A detector's training pass on its device, from a batch that is already there."""
-    device = next(model.parameters()).device
-    samples = synthetic_batch(images, size, boxes, model.bbox_head.num_classes)['data_samples']
-    samples = [sample.to(device) for sample in samples]
-    pixels = torch.zeros(images, 3, *size, device=device)
-
-    def work() -> None:
-        model.zero_grad()
-        model.parse_losses(model(pixels, samples, mode='loss'))[0].backward()
-
-    return work

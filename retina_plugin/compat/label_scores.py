@@ -25,11 +25,13 @@ _ONE = int(np.float32(1).view(np.int32))
 
 def label_with_score(label: int, score: float) -> int:
     """One integer that holds a label and, exactly, a float32 score from 0 to 1."""
-    return (_ONE - int(np.float32(abs(score)).view(np.int32))) << 32 | label
+    steps_below_one = _ONE - int(np.float32(abs(score)).view(np.int32))
+    return steps_below_one << 32 | label
 
 
 def _pack(stock: Callable[[dict], dict], step: PackDetInputs, results: dict) -> dict:
-    packed, labels = stock(results), results.get('gt_bboxes_labels')
+    packed = stock(results)
+    labels = results.get('gt_bboxes_labels')
     if not isinstance(labels, np.ndarray) or labels.dtype != np.int64:
         return packed
     if results.get(SCORED) or (labels >= 1 << 32).any():

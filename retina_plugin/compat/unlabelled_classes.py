@@ -36,7 +36,8 @@ def _pack(stock: Callable[[dict], dict], step: PackDetInputs, results: dict) -> 
 def _mix_given(stock: Callable[[dict], Any], step: Mosaic | MixUp, results: dict) -> Any:
     """A class that one of the images leaves unlabelled is unlabelled in the mixture."""
     images = [results, *results.get('mix_results', ())]
-    if labels := {label for image in images for label in image.get(UNLABELLED, ())}:
+    labels = {label for image in images for label in image.get(UNLABELLED, ())}
+    if labels:
         results[UNLABELLED] = tuple(sorted(labels))
     return stock(results)
 

@@ -1,4 +1,8 @@
-"""The registered parts: thin classes on top of `ops`."""
+"""The registered parts. The paper is in loss.py, assigner.py, prior.py and head.py.
+
+`targets/` goes from boxes to losses, `fast/` has the fast paths, `extra/` the optional methods, and
+`checks/` the refusals. The formulas on tensors are in the package `ops`.
+"""
 
 from retina_plugin.models.assigner import IgnoreStateAssigner
 from retina_plugin.models.extra.cell_norm import CellNorm

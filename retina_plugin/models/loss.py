@@ -1,43 +1,40 @@
 """`CutoffFocalLoss`, which stands in for MMDetection's `FocalLoss`."""
 
-import math
-from collections.abc import Sequence
-from numbers import Real
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-import numpy as np
 import torch
 from mmdet.models.losses.utils import weight_reduce_loss
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
-from retina_plugin.errors import UserError
-from retina_plugin.models.fast.fallback import remembered
-from retina_plugin.models.fast.guards import require
-from retina_plugin.ops.fast.focal_sum import focal_loss_map_sum, focal_loss_sum
-from retina_plugin.ops.focal import Focal, Levels, dense_targets, focal_loss
-
-EPS = torch.finfo(torch.float32).eps  # Stock's losses add this to what they divide by.
-_REDUCTIONS = ('none', 'mean', 'sum')
-
-
-class _BadOverride(UserError, AssertionError):
-    """Stock losses assert this, so their callers catch an AssertionError."""
+from retina_plugin.models.checks import loss as checks
+from retina_plugin.models.fast.fallback import record_methods
+from retina_plugin.ops.class_targets import ClassTargets, dense_targets
+from retina_plugin.ops.fast.focal_sum import focal_loss_sum
+from retina_plugin.ops.focal import Focal, focal_loss
 
 
 @MODELS.register_module()
-@remembered
+@record_methods
 class CutoffFocalLoss(nn.Module):
-    """Focal loss whose branch is picked by `target > cutoff`. The formula is in `ops/focal.py`.
+    """Focal loss, for p = sigmoid(logit) and a target y from 0 to 1. `ops/focal.py` computes it.
+
+        weight = alpha * (1 - p)^gamma    if y > cutoff
+                 (1 - alpha) * p^gamma    otherwise
+        loss   = weight * (-y log p - (1 - y) log(1 - p))
 
     Args:
         use_sigmoid: Must be True. Stock heads read it from the config, so write it there.
-        gamma: The focusing power, from 0 up. 0 gives cross entropy.
+        gamma: The focusing power, from 0 up. 0 gives cross entropy. It may be an `nn.Parameter`.
         alpha: The object branch's weight: a number, one for each class, or None for no balance.
+            It may be an `nn.Parameter`.
         cutoff: Targets above it take the object branch.
         activated: The predictions are probabilities, not logits.
         one_pass: Set to False to always run the readable reference.
-        quality: The object branch focuses on the score's distance from its soft target, not from
-            1. With `cutoff=0` and `alpha=None`, that is quality focal loss.
+        quality: Put |y - p|^gamma in both branches, so that the loss is least where p = y. That
+            changes nothing for y = 0 or 1. None does so for the soft targets that
+            `PriorRetinaHead` makes, and keeps the formula above for any that a caller gives.
 
     Raises:
         UserError: A setting is out of range.
@@ -46,34 +43,27 @@ class CutoffFocalLoss(nn.Module):
     def __init__(
         self,
         use_sigmoid: bool = True,
-        gamma: float = 2.0,
-        alpha: float | Sequence[float] | None = 0.25,
+        gamma: float | Tensor = 2.0,
+        alpha: float | Sequence[float] | Tensor | None = 0.25,
         cutoff: float = 0.5,
         reduction: str = 'mean',
         loss_weight: float = 1.0,
         activated: bool = False,
         one_pass: bool = True,
-        quality: bool = False,
+        quality: bool | None = None,
     ) -> None:
         super().__init__()
-        if not use_sigmoid:
-            raise UserError('CutoffFocalLoss has no softmax form: set use_sigmoid=True.')
-        if not (isinstance(gamma, Real) and 0 <= float(gamma) < math.inf):
-            raise UserError(f'gamma must be a number from 0 up, not {gamma!r}.')
-        if not (isinstance(cutoff, Real) and 0 <= float(cutoff) < 1):
-            raise UserError(f'cutoff must be from 0 to below 1, not {cutoff!r}.')
-        if reduction not in _REDUCTIONS:
-            raise UserError(f'reduction must be one of {_REDUCTIONS}, not {reduction!r}.')
-        _alphas(alpha)
-        self.use_sigmoid = True
-        self.gamma: float = gamma
-        self.alpha: float | Sequence[float] | None = alpha
-        self.cutoff: float = cutoff
-        self.reduction: str = reduction
-        self.loss_weight: float = loss_weight
-        self.activated: bool = activated
-        self.one_pass: bool = one_pass
-        self.quality: bool = quality
+        self.use_sigmoid = use_sigmoid
+        self.gamma = gamma
+        self.alpha = alpha
+        self.cutoff = cutoff
+        self.reduction = reduction
+        self.loss_weight = loss_weight
+        self.activated = activated
+        self.one_pass = one_pass
+        self.quality = quality
+        self.quality_by_default = False  # What `quality=None` means at the moment.
+        checks.check_settings(self)
 
     def forward(
         self,
@@ -92,109 +82,68 @@ class CutoffFocalLoss(nn.Module):
             weight: (N,), (N, 1), (N, C) or (N * C,).
             avg_factor: Divides the sum, in place of the number of elements.
         """
-        reduction = reduction_override or self.reduction
-        if reduction not in _REDUCTIONS:
-            raise _BadOverride(
-                f'reduction_override must be one of {_REDUCTIONS}, not {reduction!r}.'
-            )
+        reduction = checks.checked_reduction(reduction_override or self.reduction)
+        weight = checks.checked_weight(weight, pred)
+        checks.check_target(target, pred)
         classes = pred.shape[-1]
         focal = self.settings(classes)
-        if self.activated:
-            pred = torch.logit(pred.float(), eps=1e-7)
-        if weight is not None and weight.shape != pred.shape:
-            weight = _broadcastable(weight, pred)
+        logits = torch.logit(pred.float(), eps=1e-7) if self.activated else pred
 
         if isinstance(target, tuple | list):
             labels, scores = target
-            _require_labels(labels, classes)
-            loss = focal_loss(pred, dense_targets(labels, classes, scores), focal)
-            loss = (loss if weight is None else loss * weight).sum(dim=-1)
-            return self._reduced(loss, None, reduction, avg_factor)
-        if target.shape == pred.shape:
-            # A NaN passes: it comes from a diverged model, which the training loop reports.
-            require(~((target < 0) | (target > 1)), 'Dense targets must lie in [0, 1].')
-        elif target.shape != pred.shape[:-1] or target.is_floating_point():
-            raise UserError(
-                f'For predictions of shape {tuple(pred.shape)}, target must have that shape or be '
-                f'integer labels, one a row. It is {target.dtype} of shape {tuple(target.shape)}.'
-            )
+            losses = _weighted_loss(logits, dense_targets(labels, classes, scores), weight, focal)
+            losses = losses.sum(dim=-1)
+        elif target.shape == logits.shape:
+            losses = _weighted_loss(logits, target, weight, focal)
+        elif self.one_pass and reduction != 'none' and _is_weighted_by_row(logits, weight):
+            losses = _summed_in_one_pass(logits, target, weight, focal)
+            if reduction == 'mean' and avg_factor is None:
+                losses = losses / max(1, logits.numel())
         else:
-            _require_labels(target, classes)
-            per_anchor = weight is None or weight.shape[-1] == 1
-            if self.one_pass and per_anchor and reduction != 'none' and pred.dim() == 2:
-                labels = target[:, None]
-                weights = torch.ones_like(labels) if weight is None else weight
-                total = focal_loss_sum(pred[..., None], labels, weights, None, 0.0, focal)
-                if reduction == 'mean' and avg_factor is None:
-                    total = total / max(1, pred.numel())
-                return self.loss_weight * weight_reduce_loss(total, None, reduction, avg_factor)
-            target = dense_targets(target, classes)
+            losses = _weighted_loss(logits, dense_targets(target, classes), weight, focal)
 
-        return self._reduced(focal_loss(pred, target, focal), weight, reduction, avg_factor)
-
-    def _reduced(
-        self, loss: Tensor, weight: Tensor | None, reduction: str, avg_factor: float | Tensor | None
-    ) -> Tensor:
-        if not loss.numel() and reduction == 'mean':
-            return loss.sum()
-        return self.loss_weight * weight_reduce_loss(loss, weight, reduction, avg_factor)
-
-    @property
-    def takes_maps(self) -> bool:
-        """Whether `on_map` gives what `forward` would, with these settings."""
-        return self.one_pass and self.reduction == 'mean' and not self.activated
-
-    def on_map(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        weights: Tensor,
-        scores: Tensor | None,
-        background: float,
-        avg_factor: Tensor,
-        labelled: Tensor | None = None,
-        levels: Levels | None = None,
-    ) -> Tensor:
-        """The loss on a conv's output as it lies. `focal_loss_map_sum` gives the shapes."""
-        focal = self.settings(logits[0].numel() // labels.shape[1])
-        given = logits, labels, weights, scores, background, focal, labelled, levels
-        return focal_loss_map_sum(*given) * (self.loss_weight / (avg_factor + EPS))
+        if losses.numel() == 0 and reduction == 'mean':
+            return losses.sum()  # 0, where a mean would be NaN.
+        return self.loss_weight * weight_reduce_loss(losses, None, reduction, avg_factor)
 
     def settings(self, classes: int) -> Focal:
-        """The current gamma, alpha and cutoff, checked against the number of classes."""
-        alpha = _alphas(self.alpha)
-        if alpha is not None and len(alpha) not in (1, classes):
-            raise UserError(f'alpha has {len(alpha)} values, but there are {classes} classes.')
-        return Focal(self.gamma, alpha, self.cutoff, self.quality)
+        """The settings as they are now, since a hook may change them during training."""
+        quality = self.quality_by_default if self.quality is None else self.quality
+        return Focal(self.gamma, checks.checked_alpha(self.alpha, classes), self.cutoff, quality)
 
     def extra_repr(self) -> str:
         return f'gamma={self.gamma}, alpha={self.alpha}, cutoff={self.cutoff}'
 
 
-def _require_labels(labels: Tensor, classes: int) -> None:
-    require(
-        (labels >= 0) & (labels <= classes),
-        f'Labels must be from 0 to {classes}, where {classes} is background.',
-    )
+@contextmanager
+def quality_by_default(loss: nn.Module) -> Iterator[None]:
+    """Within the block, `quality=None` means True for each `CutoffFocalLoss` in `loss`.
 
-
-def _alphas(alpha: float | Sequence[float] | None) -> tuple[float, ...] | None:
-    if alpha is None:
-        return None
+    It is not an argument of `forward`, so that a subclass or a wrapper need not pass it on.
+    """
+    focal_losses = [module for module in loss.modules() if isinstance(module, CutoffFocalLoss)]
+    for module in focal_losses:
+        module.quality_by_default = True
     try:
-        values = tuple(np.asarray(alpha, dtype=float).flatten().tolist())
-    except (TypeError, ValueError):
-        values = ()
-    if not values or not all(0 <= value <= 1 for value in values):
-        raise UserError(f'alpha must be in [0, 1], a list of such numbers, or None, not {alpha!r}.')
-    return values
+        yield
+    finally:
+        for module in focal_losses:
+            module.quality_by_default = False
 
 
-def _broadcastable(weight: Tensor, pred: Tensor) -> Tensor:
-    if weight.numel() == pred.numel():
-        return weight.reshape(pred.shape) if len(weight) or weight.dim() > 1 else weight[:, None]
-    if weight.shape in (pred.shape[:-1], (*pred.shape[:-1], 1)):
-        return weight.reshape(*pred.shape[:-1], 1)
-    raise UserError(
-        f'A weight of shape {tuple(weight.shape)} does not fit predictions of {tuple(pred.shape)}.'
-    )
+def _weighted_loss(logits: Tensor, targets: Tensor, weight: Tensor | None, focal: Focal) -> Tensor:
+    losses = focal_loss(logits, targets, focal)
+    return losses if weight is None else losses * weight
+
+
+def _is_weighted_by_row(logits: Tensor, weight: Tensor | None) -> bool:
+    return logits.dim() == 2 and (weight is None or weight.shape[-1] == 1)
+
+
+def _summed_in_one_pass(
+    logits: Tensor, labels: Tensor, weight: Tensor | None, focal: Focal
+) -> Tensor:
+    """The same sum, with no dense targets."""
+    labels = labels[:, None]
+    weights = torch.ones_like(labels) if weight is None else weight
+    return focal_loss_sum(logits[..., None], ClassTargets(labels, weights), focal)

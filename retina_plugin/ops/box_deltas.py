@@ -1,6 +1,7 @@
-"""Boxes as offsets from their anchors. MMDetection's versions stall a GPU on every call."""
+"""Boxes as offsets from their anchors, and their GIoU. MMDetection's versions stall a GPU."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,10 @@ def encode(
     anchors: Tensor, boxes: Tensor, means: tuple[float, ...], stds: tuple[float, ...]
 ) -> Tensor:
     """(N, 4) normalised dx, dy, log dw and log dh, from (N, 4) xyxy anchors and boxes."""
-    size = anchors[:, 2:] - anchors[:, :2]
-    shift = ((boxes[:, :2] + boxes[:, 2:]) - (anchors[:, :2] + anchors[:, 2:])) * 0.5
-    deltas = torch.cat([shift / size, torch.log((boxes[:, 2:] - boxes[:, :2]) / size)], dim=1)
+    anchor_size = anchors[:, 2:] - anchors[:, :2]
+    box_size = boxes[:, 2:] - boxes[:, :2]
+    centre_shift = ((boxes[:, :2] + boxes[:, 2:]) - (anchors[:, :2] + anchors[:, 2:])) * 0.5
+    deltas = torch.cat([centre_shift / anchor_size, torch.log(box_size / anchor_size)], dim=1)
     if any(means):
         deltas = deltas - constant(means, deltas)
     return deltas / constant(stds, deltas)
@@ -26,26 +28,42 @@ def decode(
     anchors: Tensor, deltas: Tensor, means: tuple[float, ...], stds: tuple[float, ...]
 ) -> Tensor:
     """The (N, 4) xyxy boxes that `encode` would turn into `deltas`."""
-    size = anchors[:, 2:] - anchors[:, :2]
-    shift, growth = constant(means, deltas).addcmul(deltas, constant(stds, deltas)).chunk(2, dim=1)
-    centre = (anchors[:, :2] + anchors[:, 2:]) * 0.5 + size * shift
-    half = size * growth.clamp(-_MAX_GROWTH, _MAX_GROWTH).exp() * 0.5
-    return torch.cat([centre - half, centre + half], dim=1)
+    anchor_size = anchors[:, 2:] - anchors[:, :2]
+    anchor_centre = (anchors[:, :2] + anchors[:, 2:]) * 0.5
+    deltas = torch.addcmul(constant(means, deltas), deltas, constant(stds, deltas))
+    shift, log_growth = deltas.chunk(2, dim=1)
+    centre = anchor_centre + anchor_size * shift
+    half_size = anchor_size * log_growth.clamp(-_MAX_GROWTH, _MAX_GROWTH).exp() * 0.5
+    return torch.cat([centre - half_size, centre + half_size], dim=1)
 
 
-def shared_areas(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The (N,) areas of the intersection, union and hull of each pair of (N, 4) xyxy boxes."""
-    # With x1 and y1 negated, the smaller of each value is the inner edge, and the larger the outer.
+class PairAreas(NamedTuple):
+    """The (N,) areas that N pairs of boxes make together."""
+
+    intersection: Tensor
+    union: Tensor
+    hull: Tensor  # Of the smallest box around both.
+
+    def giou(self, eps: float) -> Tensor:
+        """The generalised IoU (Rezatofighi et al., 2019)."""
+        union = self.union.clamp(min=eps)
+        hull = self.hull.clamp(min=eps)
+        return self.intersection / union - (hull - union) / hull
+
+
+def pair_areas(first: Tensor, second: Tensor) -> PairAreas:
+    """Of two sets of (N, 4) xyxy boxes, row by row. One stack keeps a GPU's operations few."""
+    # With x1 and y1 negated, the smaller of two edges is the inner one, on all four sides.
     outward = constant((-1.0, -1.0, 1.0, 1.0), first)
-    first, second = first * outward, second * outward
-    edges = torch.stack([first, second, first.minimum(second), first.maximum(second)])
-    sides = edges.unflatten(2, (2, 2)).sum(dim=2)
-    sides = sides.clamp(min=constant((-math.inf, -math.inf, 0.0, 0.0), sides)[:, None, None])
-    area, other_area, shared, hull = torch.mul(*sides.unbind(2)).unbind(0)
-    return shared, area + other_area - shared, hull
+    first = first * outward
+    second = second * outward
+    inner = torch.minimum(first, second)
+    outer = torch.maximum(first, second)
+    boxes = torch.stack([first, second, inner, outer])
 
-
-def giou(shared: Tensor, union: Tensor, hull: Tensor, eps: float) -> Tensor:
-    """The generalised IoU (Rezatofighi et al., 2019), from `shared_areas`."""
-    union, hull = union.clamp(min=eps), hull.clamp(min=eps)
-    return shared / union - (hull - union) / hull
+    sizes = boxes.unflatten(2, (2, 2)).sum(dim=2)  # (-x1, -y1) + (x2, y2)
+    # As in MMDetection, only the inner and the outer box are kept from having a negative size.
+    least_size = constant((-math.inf, -math.inf, 0.0, 0.0), sizes)
+    widths, heights = sizes.clamp(min=least_size[:, None, None]).unbind(2)
+    first_area, second_area, intersection, hull = (widths * heights).unbind(0)
+    return PairAreas(intersection, first_area + second_area - intersection, hull)

@@ -3,15 +3,38 @@
 Rows are in MMDetection's order: by level, then by row and column of the map, then by shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
+class Levels(NamedTuple):
+    """Which of the pyramid's levels each anchor is on, for a loss that is summed level by level."""
+
+    of_anchor: Tensor  # int8
+    number: int
+
+    def rearranged(self, arrange: Callable[[Tensor], Tensor]) -> 'Levels':
+        """The levels of the anchors after `arrange` has reshaped or indexed them."""
+        return Levels(arrange(self.of_anchor), self.number)
+
+    def totals(self, values: Tensor) -> Tensor:
+        """The (levels,) sums of `values`, which has the shape of `of_anchor`."""
+        levels = torch.arange(self.number, device=values.device)
+        is_on_level = self.of_anchor.flatten() == levels[:, None]
+        return (values.flatten() * is_on_level).sum(dim=1)
+
+
 def as_rows(maps: Tensor, width: int) -> Tensor:
     """(B, anchors * width, H, W) maps as (B * H * W * anchors, width) rows."""
     return maps.permute(0, 2, 3, 1).reshape(-1, width)
+
+
+def anchor_counts(levels: Sequence[Tensor], width: int) -> list[int]:
+    """How many anchors an image has on each of these (B, anchors * width, H, W) maps."""
+    return [level[0].numel() // width for level in levels]
 
 
 def join_levels(levels: Sequence[Tensor]) -> Tensor:
@@ -26,3 +49,11 @@ def rows_by_image(levels: Sequence[Tensor], width: int) -> Tensor:
     """Each level's (B, anchors * width, H, W) map in one (B, all anchors, width) tensor."""
     rows = as_rows(join_levels(levels), width)
     return rows.unflatten(0, (len(levels[0]), -1))
+
+
+def marked_rows(maps: Tensor, marked: Tensor) -> Tensor:
+    """The rows of those anchors of a (B, anchors * K, H, W) map that a (B, N) mask marks."""
+    batch_size, _, height, width = maps.shape
+    marked = marked.view(batch_size, height, width, -1)
+    by_anchor = maps.unflatten(1, (marked.shape[3], -1))  # (B, anchors, K, H, W)
+    return by_anchor.permute(0, 3, 4, 1, 2)[marked]

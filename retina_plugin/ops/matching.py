@@ -1,27 +1,23 @@
 """Sorting anchors into object, background and ignore, for a whole batch at once."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from retina_plugin.ops.fast.overlap_blocks import as_runs, block_overlaps, hulls
-from retina_plugin.ops.overlaps import NONE, Overlaps, best_overlaps, columns, intersection, iou
-
-# Entries in the largest matrix built, for an image and for a batch. They bound the memory.
-_MATRIX, _BATCH_MATRIX = 1 << 23, 1 << 26
+from retina_plugin.ops.boxes import Anchors, PaddedBoxes
+from retina_plugin.ops.fast.batch_overlaps import batch_overlaps
+from retina_plugin.ops.overlaps import AREA, NO_BOX, Overlaps, intersection
 
 
 class AnchorState(IntEnum):
-    """An ignored anchor adds no loss and gets no gradient."""
+    """What an anchor is trained as."""
 
-    IGNORE = -1
-    BACKGROUND = 0
-    OBJECT = 1
+    IGNORE = -1  # It adds no loss and gets no gradient.
+    BACKGROUND = 0  # It learns to score 0 in every class.
+    OBJECT = 1  # It learns its box's class and offsets.
 
 
 @dataclass(frozen=True)
@@ -42,65 +38,15 @@ class Matches(NamedTuple):
 
     state: Tensor  # int8 AnchorState.
     box: Tensor  # The index of an object anchor's box. Elsewhere it means nothing.
-    iou: Tensor  # The best IoU with any box, or -1 where the anchor was left out.
+    iou: Tensor  # The best IoU with any box, or -1 where the anchor was excluded.
     quality: Tensor | None = None  # From 0 to 1: how much an object anchor counts, if not fully.
-
-
-class Anchors:
-    """(N, 4) xyxy anchors, with what matching derives from them, for use on many images."""
-
-    def __init__(self, boxes: Tensor) -> None:
-        self.boxes = boxes
-        self.runs = as_runs(columns(boxes))
-        self.columns = self.runs.flatten(1)[:, : len(boxes)]
-
-    def __len__(self) -> int:
-        return len(self.boxes)
-
-    @cached_property
-    def centres(self) -> Tensor:
-        """(2, N) x and y."""
-        return (self.columns[:2] + self.columns[2:4]) / 2
-
-    @cached_property
-    def hulls(self) -> Tensor:
-        """(4, runs) corners."""
-        return hulls(self.runs)
-
-
-class Padded(NamedTuple):
-    """Each image's boxes, filled up to one length with empty ones."""
-
-    boxes: Tensor  # (B, M, 4) xyxy. One that is empty, inverted or not finite matches nothing.
-    lengths: Sequence[int]  # Past these there is only filler, which may be skipped.
-
-    @classmethod
-    def of_one(cls, boxes: Tensor) -> 'Padded':
-        """A batch of one image, from its (M, 4) boxes."""
-        return cls(boxes.reshape(1, -1, 4), [boxes.numel() // 4])
-
-    def chunks(self, anchors: int) -> Iterator[tuple[slice, int, Tensor]]:
-        """The boxes, few enough at a time to compare with that many anchors.
-
-        Gives the images that the chunk has boxes of, the index of its first box, and its
-        (5, images, boxes, 1) columns. The first chunk has every image.
-        """
-        if not anchors or not any(self.lengths):
-            return
-        images, all_columns = slice(0, len(self.boxes)), columns(self.boxes)[..., None]
-        step = max(1, min(_MATRIX, _BATCH_MATRIX // len(self.boxes)) // anchors)
-        for first in range(0, max(self.lengths), step):
-            if first:
-                left = [image for image, length in enumerate(self.lengths) if length > first]
-                images = slice(left[0], left[-1] + 1)
-            yield images, first, all_columns[:, images, first : first + step]
 
 
 def match(
     anchors: Anchors,
-    boxes: Padded,
+    boxes: PaddedBoxes,
     rules: Rules,
-    regions: Padded | None = None,
+    regions: PaddedBoxes | None = None,
     excluded: Tensor | None = None,
     sparse: bool = False,
 ) -> Matches:
@@ -112,72 +58,57 @@ def match(
         sparse: Skip the anchors that a box can't reach. For CPU tensors only.
     """
     if rules.region_iof > 0 and regions is not None and any(regions.lengths):
-        covered = in_regions(anchors, regions, rules)
+        covered = _covered_by_regions(anchors, regions, rules)
         excluded = covered if excluded is None else excluded | covered
-    return decide(_overlaps(anchors, boxes, rules, excluded, sparse), rules, excluded)
+    overlaps = batch_overlaps(
+        anchors,
+        boxes,
+        excluded,
+        object_iou=rules.object_iou,
+        claim_iou=rules.claim_iou,
+        claim_ties=rules.claim_ties,
+        sparse=sparse,
+    )
+    return assign_states(overlaps, rules, excluded)
 
 
-def decide(overlaps: Overlaps, rules: Rules, excluded: Tensor | None) -> Matches:
-    """The three states, from how each anchor overlaps the boxes."""
-    best, nearest, claimant = overlaps
-    low, high = rules.background_iou
-    is_background = best <= high if rules.background_inclusive else best < high
-    if low > 0 or high == 0:  # Even so, an image with nothing in it is all background.
-        is_background = (is_background & (best >= low)) | (best <= 0).all(dim=-1, keepdim=True)
-    claimed = claimant != NONE
-    is_object = claimed | (best >= rules.object_iou if rules.object_iou > 0 else best > 0)
+def assign_states(overlaps: Overlaps, rules: Rules, excluded: Tensor | None) -> Matches:
+    """The three states, from how each anchor overlaps the boxes. A later rule overrides."""
+    iou = overlaps.iou
+    is_claimed = overlaps.claimant != NO_BOX
 
-    state = torch.full_like(best, AnchorState.IGNORE, dtype=torch.int8)
-    state.masked_fill_(is_background, AnchorState.BACKGROUND)
-    state.masked_fill_(is_object, AnchorState.OBJECT)
+    state = torch.full_like(iou, AnchorState.IGNORE, dtype=torch.int8)
+    state.masked_fill_(_is_background(iou, rules), AnchorState.BACKGROUND)
+    state.masked_fill_(_is_object(iou, rules) | is_claimed, AnchorState.OBJECT)
     if excluded is not None:
         state.masked_fill_(excluded, AnchorState.IGNORE)
-        best.masked_fill_(excluded, -1)
-    return Matches(state, torch.where(claimed, claimant, nearest), best)
+        iou.masked_fill_(excluded, -1)
+
+    box = torch.where(is_claimed, overlaps.claimant, overlaps.best_box)
+    return Matches(state, box, iou)
 
 
-def in_regions(anchors: Anchors, regions: Padded, rules: Rules) -> Tensor:
+def _is_object(iou: Tensor, rules: Rules) -> Tensor:
+    if rules.object_iou > 0:
+        return iou >= rules.object_iou
+    return iou > 0  # Even with no threshold, an anchor has to touch its box.
+
+
+def _is_background(iou: Tensor, rules: Rules) -> Tensor:
+    low, high = rules.background_iou
+    is_under_high = iou <= high if rules.background_inclusive else iou < high
+    if low == 0 and high > 0:  # The usual case.
+        return is_under_high
+    # This range may leave out an IoU of 0, but an image with no box is still all background.
+    is_empty_image = (iou <= 0).all(dim=-1, keepdim=True)
+    return (is_under_high & (iou >= low)) | is_empty_image
+
+
+def _covered_by_regions(anchors: Anchors, regions: PaddedBoxes, rules: Rules) -> Tensor:
     """(B, N) bool: the anchors that an ignore region covers."""
     covered = regions.boxes.new_zeros(len(regions.boxes), len(anchors), dtype=torch.bool)
-    for images, _, some in regions.chunks(len(anchors)):
-        area = anchors.columns[4] if rules.region_share_of_anchor else some[4]
-        share = intersection(some, anchors.columns).div_(area.clamp(min=1e-6))
-        covered[images].logical_or_(share.amax(dim=1) > rules.region_iof)
+    for chunk in regions.chunks(len(anchors)):
+        area = anchors.columns[AREA] if rules.region_share_of_anchor else chunk.columns[AREA]
+        share = intersection(chunk.columns, anchors.columns).div_(area.clamp(min=1e-6))
+        covered[chunk.images].logical_or_(share.amax(dim=1) > rules.region_iof)
     return covered
-
-
-def _overlaps(
-    anchors: Anchors, boxes: Padded, rules: Rules, excluded: Tensor | None, sparse: bool
-) -> Overlaps:
-    """The overlaps with all boxes, gathered a chunk of boxes at a time."""
-    shape, claims = (len(boxes.boxes), len(anchors)), (rules.claim_iou, rules.claim_ties)
-    areas = anchors.columns[4].expand(shape)
-    if excluded is not None:
-        # An infinite area gives an IoU of 0, so a box looks elsewhere for its best anchor.
-        areas = torch.where(excluded, torch.inf, areas)
-
-    def by_blocks(some: Tensor, area: Tensor) -> Overlaps:
-        runs = anchors.runs.clone()
-        runs[4].view(-1)[: len(area)] = area
-        return block_overlaps(runs, anchors.hulls, some, rules.object_iou, *claims)
-
-    def compare(some: Tensor, areas: Tensor) -> Overlaps:
-        if not sparse:
-            return best_overlaps(iou(some, (*anchors.columns[:4], areas[:, None])), *claims)
-        each = map(by_blocks, some[..., 0].unbind(1), areas)
-        return Overlaps(*(torch.stack(values)[:, : len(anchors)] for values in zip(*each)))
-
-    total = None
-    for images, first, some in boxes.chunks(2 * anchors.runs.shape[1] if sparse else len(anchors)):
-        new = compare(some.to(areas.dtype), areas[images])
-        if total is None:
-            total = new
-            continue
-        best, nearest, claimant = (values[images] for values in total)
-        torch.where(new.iou > best, new.nearest + first, nearest, out=nearest)
-        torch.where(new.claimant != NONE, new.claimant + first, claimant, out=claimant)
-        torch.maximum(best, new.iou, out=best)
-    if total is None:
-        none = torch.full(shape, NONE, device=areas.device)
-        return Overlaps(areas.new_zeros(shape), none, none)
-    return total

@@ -1,7 +1,6 @@
 """Which boxes overlap which anchors, by the full matrix: readable, and free of host syncs.
 
-Boxes and anchors travel as columns: five rows of x1, y1, x2, y2 and area. The arithmetic follows
-MMDetection's step for step, so that equal IoUs tie in both.
+The arithmetic follows MMDetection's step for step, so that equal IoUs tie in both.
 """
 
 from collections.abc import Sequence
@@ -12,52 +11,70 @@ from torch import Tensor
 
 from retina_plugin.ops.fast.constants import widen
 
-NONE = -1
+NO_BOX = -1
+
+# Boxes and anchors travel as "columns": five tensors of one shape, often stacked on a first axis.
 Columns = Tensor | Sequence[Tensor]
+X1, Y1, X2, Y2, AREA = range(5)
+TOP_LEFT = slice(0, 2)
+BOTTOM_RIGHT = slice(2, 4)
+CORNERS = slice(0, 4)
 
 
 class Overlaps(NamedTuple):
     """What the matching rules need to know, each of shape (..., anchors)."""
 
     iou: Tensor  # The best IoU with any box.
-    nearest: Tensor  # The first box with that IoU. Valid where it reaches the object threshold.
-    claimant: Tensor  # The last box for which this anchor is a best one, or NONE.
+    best_box: Tensor  # The first box with that IoU. Valid where it reaches the object threshold.
+    claimant: Tensor  # The last box for which this anchor is a best one, or NO_BOX.
 
 
-def columns(boxes: Tensor) -> Tensor:
-    """(..., 4) xyxy to (5, ...). A box with no finite, positive size then meets nothing."""
+def as_columns(boxes: Tensor) -> Tensor:
+    """(..., 4) xyxy to (5, ...). A box with no finite, positive size then overlaps nothing."""
     corners = widen(boxes).movedim(-1, 0)
-    sides = corners[2:] - corners[:2]
-    area = sides[0] * sides[1]
-    sound = (sides.amin(dim=0) > 0) & (area < torch.inf)
-    return torch.where(sound, torch.cat([corners, area[None]]), 0)
+    size = corners[BOTTOM_RIGHT] - corners[TOP_LEFT]
+    area = size[0] * size[1]
+    is_valid = (size.amin(dim=0) > 0) & (area < torch.inf)
+    return torch.where(is_valid, torch.cat([corners, area[None]]), 0)
+
+
+def centres_of(columns: Tensor) -> Tensor:
+    """The (2, ...) x and y of (5, ...) columns."""
+    return (columns[TOP_LEFT] + columns[BOTTOM_RIGHT]) / 2
 
 
 def intersection(a: Columns, b: Columns) -> Tensor:
     """The shared area of two sets of columns, broadcast against each other."""
-    width = torch.minimum(a[2], b[2]).sub_(torch.maximum(a[0], b[0])).clamp_(min=0)
-    height = torch.minimum(a[3], b[3]).sub_(torch.maximum(a[1], b[1])).clamp_(min=0)
+    width = torch.minimum(a[X2], b[X2]).sub_(torch.maximum(a[X1], b[X1])).clamp_(min=0)
+    height = torch.minimum(a[Y2], b[Y2]).sub_(torch.maximum(a[Y1], b[Y1])).clamp_(min=0)
     return width.mul_(height)
 
 
 def iou(a: Columns, b: Columns) -> Tensor:
     """Intersection over union of two sets of columns, broadcast against each other."""
     shared = intersection(a, b)
-    return shared.div_((a[4] + b[4]).sub_(shared).clamp_(min=1e-6))
+    union = (a[AREA] + b[AREA]).sub_(shared)
+    return shared.div_(union.clamp_(min=1e-6))
 
 
-def best_overlaps(matrix: Tensor, claim_iou: float, ties: bool) -> Overlaps:
+def best_overlaps(matrix: Tensor, claim_iou: float, claim_ties: bool) -> Overlaps:
     """What a (..., boxes, anchors) matrix of IoUs comes to for each anchor.
 
-    A box claims its best anchors (all of them with `ties`, else the first) if their IoU is above
-    0 and at least `claim_iou`.
+    A box claims its best anchors (all of them with `claim_ties`, else the first) if their IoU is
+    above 0 and at least `claim_iou`.
     """
-    best, first = matrix.max(dim=-1, keepdim=True)
-    if ties:
-        claims = matrix == best
+    box_count, anchor_count = matrix.shape[-2:]
+    best_of_box, best_anchor = matrix.max(dim=-1, keepdim=True)
+    if claim_ties:
+        claims = matrix == best_of_box
     else:
-        claims = torch.arange(matrix.shape[-1], device=matrix.device) == first
-    claims &= best >= claim_iou if claim_iou > 0 else best > 0
-    index = torch.arange(matrix.shape[-2], device=matrix.device, dtype=torch.int32)
-    claimant = torch.where(claims, index[:, None], NONE).amax(dim=-2)
-    return Overlaps(*matrix.max(dim=-2), claimant.long())
+        claims = torch.arange(anchor_count, device=matrix.device) == best_anchor
+    if claim_iou > 0:
+        claims &= best_of_box >= claim_iou
+    else:
+        claims &= best_of_box > 0
+
+    boxes = torch.arange(box_count, device=matrix.device, dtype=torch.int32)
+    claimant = torch.where(claims, boxes[:, None], NO_BOX).amax(dim=-2)
+    best_iou, best_box = matrix.max(dim=-2)
+    return Overlaps(best_iou, best_box, claimant.long())

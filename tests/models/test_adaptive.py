@@ -6,7 +6,7 @@ from mmengine.structures import InstanceData
 from retina_plugin.benchmarking.synthetic import random_boxes
 from retina_plugin.errors import UserError
 from retina_plugin.models import IgnoreStateAssigner
-from retina_plugin.ops import matching
+from retina_plugin.ops.boxes import Anchors, PaddedBoxes
 
 SIZE, STRIDES = (256, 384), (8, 16, 32, 64, 128)
 LEVELS = AnchorGenerator(STRIDES, [1.0], [5]).grid_priors(
@@ -29,7 +29,7 @@ def owners(boxes, regions=(), **settings):
 @pytest.mark.parametrize('matrix', [1 << 23, 5000])
 @pytest.mark.parametrize('count', [0, 1, 7, 60])
 def test_it_matches_as_atss_does(count, matrix, monkeypatch):
-    monkeypatch.setattr(matching, '_MATRIX', matrix)
+    monkeypatch.setattr('retina_plugin.ops.boxes.MATRIX_PER_IMAGE', matrix)
     boxes = random_boxes(count, SIZE, torch.Generator().manual_seed(count))
     stock = ATSSAssigner(topk=9).assign(PRIORS, COUNTS, truth(boxes)).gt_inds
     assert torch.equal(owners(boxes, match_low_quality=False), stock)
@@ -64,7 +64,7 @@ def test_anchors_on_padding_are_no_candidates():
     counts = [int(level.sum()) for level in kept.split(COUNTS)]
     stock = ATSSAssigner(topk=9).assign(PRIORS[kept], counts, boxes).gt_inds
     assigner = IgnoreStateAssigner(adaptive_topk=9, match_low_quality=False)
-    given = matching.Anchors(PRIORS.priors), matching.Padded.of_one(boxes.bboxes)
+    given = Anchors(PRIORS.priors), PaddedBoxes.of_one(boxes.bboxes)
     state, box, *_ = assigner.match(*given, None, ~kept[None], COUNTS)
     assert torch.equal((box + 1)[0, kept], stock) and (state[0, ~kept] == -1).all()
 

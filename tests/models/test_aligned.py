@@ -12,7 +12,7 @@ from mmengine.structures import InstanceData
 from retina_plugin.benchmarking.synthetic import random_boxes
 from retina_plugin.errors import UserError
 from retina_plugin.models import IgnoreStateAssigner, PriorRetinaHead
-from retina_plugin.ops import matching
+from retina_plugin.ops.boxes import Anchors, PaddedBoxes
 from retina_plugin.ops.extra.aligned import Predictions
 from retina_plugin.ops.fast.paths import gpu_path
 
@@ -60,7 +60,7 @@ def owners(boxes, regions=()):
 @pytest.mark.parametrize('matrix', [1 << 23, 5000])
 @pytest.mark.parametrize('count', [0, 1, 7, 60])
 def test_it_matches_as_stock_does(count, matrix, monkeypatch):
-    monkeypatch.setattr(matching, '_MATRIX', matrix)
+    monkeypatch.setattr('retina_plugin.ops.boxes.MATRIX_PER_IMAGE', matrix)
     draw = torch.Generator().manual_seed(count)
     given = truth(random_boxes(count, SIZE, draw))
     predicted = InstanceData(
@@ -94,7 +94,7 @@ def test_a_region_ignores_the_background_anchors_that_it_holds(boxes):
 
 def test_anchors_on_padding_are_no_candidates():
     padding = ANCHORS[:, 0] + ANCHORS[:, 2] > 2 * 120
-    given = matching.Anchors(ANCHORS), matching.Padded.of_one(torch.tensor(GOOD)), None
+    given = Anchors(ANCHORS), PaddedBoxes.of_one(torch.tensor(GOOD)), None
     state, *_ = IgnoreStateAssigner(aligned_topk=10).match(
         *given, padding[None], None, Predictions.fresh(ANCHORS, 1), torch.zeros(1, 1).long()
     )

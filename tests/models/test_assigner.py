@@ -10,7 +10,6 @@ from retina_plugin.benchmarking.memory import peak_bytes
 from retina_plugin.benchmarking.synthetic import random_boxes
 from retina_plugin.errors import UserError
 from retina_plugin.models import IgnoreStateAssigner
-from retina_plugin.ops import matching
 from retina_plugin.ops.fast import overlap_blocks
 
 both_paths = pytest.mark.parametrize('sparse', [True, False])
@@ -43,8 +42,8 @@ def assign(assigner, anchors, boxes, regions=None):
 @pytest.mark.parametrize('seed', range(60))
 def test_equals_stock_on_valid_boxes(seed, sparse, monkeypatch):
     choose, generator = random.Random(seed).choice, torch.Generator().manual_seed(seed)
-    monkeypatch.setattr(matching, '_MATRIX', choose([500, 1 << 23]))
-    monkeypatch.setattr(overlap_blocks, '_BATCH', choose([256, 1 << 18]))
+    monkeypatch.setattr('retina_plugin.ops.boxes.MATRIX_PER_IMAGE', choose([500, 1 << 23]))
+    monkeypatch.setattr(overlap_blocks, 'IOUS_AT_ONCE', choose([256, 1 << 18]))
     anchors = grid()[: choose([None, -17])]
     if choose([False, False, True]):
         anchors = anchors[torch.randperm(len(anchors), generator=generator)]

@@ -5,9 +5,10 @@ import torch
 from helpers.heads import assert_same, features, make_head, outcome, samples, total
 from mmdet.registry import MODELS
 from mmengine.structures import InstanceData
+from operations import forward_and_backward
 from torch.overrides import TorchFunctionMode
 
-from retina_plugin.benchmarking.operations import forward_and_backward, operations_of
+from retina_plugin.benchmarking.operations import operations_of
 from retina_plugin.config.catalog import load_config
 from retina_plugin.models.fast import detector
 from retina_plugin.ops.fast.focal_sum import has_kernel
@@ -59,15 +60,28 @@ def test_targets_and_loss_never_wait_for_the_device(settings):
     ('config', 'images', 'size', 'most'),
     [
         ('retinanet_r50_fpn_focal', 2, (800, 1344), 500),
-        ('retinanet_r18_fpn_focal_photo', 4, (320, 320), 650),
+        ('retinanet_r18_fpn_focal_photo', 16, (320, 320), 650),
     ],
 )
-def test_a_pass_launches_few_operations_whatever_the_batch(config, images, size, most):
+def test_a_small_batch_launches_few_operations(config, images, size, most):
     pytest.importorskip('triton')
     model = MODELS.build(load_config(config).model).to('meta').train()
-    few, many = (operations_of(forward_and_backward(model, n, size)) for n in (images, 16))
+    few, many = (operations_of(forward_and_backward(model, n, size)) for n in (images, 4))
     assert few['focal_pass'] == 2 and few['convolution_backward'] > 50
     assert few.total() <= most and many.total() == few.total()
+
+
+@pytest.mark.parametrize(
+    ('packed_levels', 'images', 'calls'), [(None, 2, 1), (None, 8, 5), (True, 8, 1), (False, 2, 5)]
+)
+def test_levels_are_packed_only_for_a_small_batch(packed_levels, images, calls):
+    pytest.importorskip('triton')
+    cfg = load_config('retinanet_r50_fpn_focal').model
+    cfg.bbox_head.packed_levels = packed_levels
+    model = MODELS.build(cfg).to('meta').train()
+    counts = operations_of(forward_and_backward(model, images, (800, 1344)))
+    backbone_and_neck_convs = 53 + 8
+    assert counts['convolution'] == backbone_and_neck_convs + 10 * calls
 
 
 def test_that_check_catches_stock():

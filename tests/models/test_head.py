@@ -151,7 +151,7 @@ def test_soft_targets_follow_the_formula(soft_target, smoothing, score, either_p
             predicted if soft_target == 'iou' else anchors, boxes, is_aligned=True
         )
     targets = torch.nn.functional.one_hot(labels, 4)[:, :3] * quality[:, None]
-    values, _ = formula(rows(logits, 3), targets * (1 - smoothing) + smoothing / 2)
+    values, _ = formula(rows(logits, 3), targets * (1 - smoothing) + smoothing / 2, quality=True)
     expected = (values * weights[:, None]).sum() / (labels < 3).sum()
     assert_same(sum(loss_on(head, logits, deltas, batch)['loss_cls']).double(), expected)
 

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from retina_plugin.benchmarking.synthetic import synthetic_batch
 from retina_plugin.errors import UserError
 from retina_plugin.models import IgnoreStateAssigner, PriorRetinaHead
-from retina_plugin.models.fast.fallback import foreign_methods, overrides, remembered
+from retina_plugin.models.fast.fallback import foreign_methods, overrides, record_methods
 from retina_plugin.ops.fast.paths import gpu_path
 
 PARTS = [
@@ -132,7 +132,7 @@ def test_a_patch_from_before_our_import_is_not_taken_for_stock():
         predict = torch.no_grad()(lambda self: None)
 
     Stock.loss = functools.wraps(Stock.loss)(lambda self: None)
-    part, names = remembered(Stock)(), ('loss', 'forward', 'predict')
+    part, names = record_methods(Stock)(), ('loss', 'forward', 'predict')
     expected = ['Stock overrides loss', 'Stock overrides predict']
     assert [*overrides(part, *names)] == [*foreign_methods(part, *names)] == expected
 
@@ -260,14 +260,6 @@ def test_so_is_one_that_a_new_loss_by_feat_would_drop(settings):
 def test_a_new_loss_by_feat_keeps_the_soft_targets_of_the_steps_that_it_calls():
     heads = make_head(soft_target='iou', type=Rewritten), make_head(soft_target='iou')
     assert_same(*(head_outcome(head, samples())[0] for head in heads))
-
-
-@pytest.mark.parametrize('kind', [Halved, Rewritten])
-def test_scores_in_the_data_are_refused_too(kind):
-    batch = samples()
-    batch[0].gt_instances.scores = torch.full((3,), 0.5)
-    with pytest.raises(UserError, match=f'scores.*{kind.__name__} overrides'):
-        make_head(type=kind).loss(features(), batch)
 
 
 def test_an_assigner_may_change_labels_and_a_generator_its_anchors(either_path):

@@ -17,6 +17,4 @@ def test_decoding_is_stocks_also_where_it_clips():
 def test_giou_is_torchvisions():
     first, second = random_boxes(100, (200, 300), torch.default_generator).chunk(2)
     expected = generalized_box_iou(first, second).diagonal()
-    torch.testing.assert_close(
-        box_deltas.giou(*box_deltas.shared_areas(first, second), 1e-6), expected
-    )
+    torch.testing.assert_close(box_deltas.pair_areas(first, second).giou(1e-6), expected)

@@ -6,8 +6,9 @@ import pytest
 import torch
 from helpers.summed_loss import check_all, check_levels
 
+from retina_plugin.ops.class_targets import ClassTargets, reference_sum
 from retina_plugin.ops.fast import focal_blocks, focal_sum
-from retina_plugin.ops.fast.focal_sum import focal_loss_sum, reference_sum
+from retina_plugin.ops.fast.focal_sum import focal_loss_sum
 from retina_plugin.ops.focal import Focal
 
 
@@ -25,7 +26,7 @@ def test_reference():
 @pytest.mark.parametrize('offset', [-12, -5, 0, 3])
 def test_blockwise_pass_is_precise_for_easy_and_hard_blocks(offset):
     x = (torch.rand(50, 4, 9) * 2 + offset).requires_grad_()
-    given = torch.full((50, 9), 4), torch.ones(50, 9), None, 0.0, Focal()
+    given = ClassTargets(torch.full((50, 9), 4), torch.ones(50, 9)), Focal()
     fast, exact = focal_blocks.blockwise_sum(x, *given), reference_sum(x.double(), *given)
     torch.testing.assert_close(fast.double(), exact, rtol=5e-6, atol=0)
     grads = [torch.autograd.grad(value, x)[0] for value in (fast, exact)]
@@ -34,7 +35,9 @@ def test_blockwise_pass_is_precise_for_easy_and_hard_blocks(offset):
 
 def test_a_retained_graph_gives_the_same_gradient_twice():
     x = torch.randn(20, 3, 1, requires_grad=True)
-    loss = 5 * focal_loss_sum(x, torch.randint(4, (20, 1)), torch.ones(20, 1), None, 0.0, Focal())
+    loss = 5 * focal_loss_sum(
+        x, ClassTargets(torch.randint(4, (20, 1)), torch.ones(20, 1)), Focal()
+    )
     first = torch.autograd.grad(loss, x, retain_graph=True)[0].clone()
     assert torch.equal(torch.autograd.grad(loss, x)[0], first)
 
@@ -97,3 +100,11 @@ def test_a_kernel_that_miscomputes_is_left_out_with_one_warning(monkeypatch, fau
         assert not focal_sum.has_kernel(card) and not focal_sum.has_kernel(card)
     assert len(warned) == 1
     check(reference_sum, 'cpu')
+
+
+def test_a_card_with_no_triton_is_told_so_once(monkeypatch):
+    monkeypatch.setattr(focal_sum.importlib.util, 'find_spec', lambda name: None)
+    card = torch.device('cuda', 99)
+    with pytest.warns(UserWarning, match='plain torch is used.*Triton is not installed') as warned:
+        assert not focal_sum.has_kernel(card) and not focal_sum.has_kernel(card)
+    assert len(warned) == 1

@@ -1,6 +1,6 @@
 """Counting `prior_prob='data'` before a head's weights are drawn."""
 
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import numpy as np
@@ -43,13 +43,16 @@ class CountedPriorHook(Hook):
         self.images = images
 
     def before_run(self, runner: Runner) -> None:
+        head = _uncounted_head(runner)
         trains = isinstance(runner.optim_wrapper, BaseOptimWrapper)
-        if not trains or not (head := _uncounted_head(runner)):
+        if head is None or not trains:
             return
         dataset = runner.train_dataloader.dataset
-        chosen = sorted(np.random.default_rng(0).permutation(len(dataset))[: self.images].tolist())
+        shuffled = np.random.default_rng(0).permutation(len(dataset))
+        chosen = sorted(shuffled[: self.images].tolist())
         with kept_state():  # The weights that are drawn next are those of any other prior.
-            objects, anchors = np.sum([*_counts(bare_model(runner), dataset, chosen)], axis=0)
+            counts = [_count_anchors(bare_model(runner), dataset, index) for index in chosen]
+        objects, anchors = np.sum(counts, axis=0)
         if not 0 < objects < anchors:
             raise UserError(
                 f"prior_prob='data' can't be counted: {objects:,} of {anchors:,} anchors match an "
@@ -64,7 +67,9 @@ class CountedPriorHook(Hook):
         )
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        if (head := _uncounted_head(runner)) and (prior := stored_prior(checkpoint)):
+        head = _uncounted_head(runner)
+        prior = stored_prior(checkpoint)
+        if head is not None and prior:
             _settle(runner, head, prior)
 
 
@@ -79,25 +84,29 @@ def _settle(runner: Runner, head: Any, prior: Any) -> None:
 
 
 @torch.no_grad()
-def _counts(detector: Any, dataset: Any, chosen: list[int]) -> Iterator[tuple[int, int]]:
-    """Each image's object anchors, and those that are not ignored. The network is not run."""
+def _count_anchors(detector: Any, dataset: Any, index: int) -> tuple[int, int]:
+    """An image's object anchors, and those that are not ignored. The network is not run."""
     head = detector.bbox_head
-    for index in chosen:
-        seed_host(derive_seed(index))
-        batch = detector.data_preprocessor(pseudo_collate([dataset[index]]), False)
-        instances, ignored, metas = unpack_gt_instances(batch['data_samples'])
-        pixels = batch['inputs']
-        height, width = pixels.shape[-2:]
-        sizes = [(-(-height // y), -(-width // x)) for x, y in head.prior_generator.strides]
-        if any(overrides(head, *STEPS)):
-            anchors = head.get_anchors(sizes, metas, pixels.device)
-            by_level = head.get_targets(*anchors, instances, metas, ignored)[:2]
-            labels, weights = (torch.cat(each, dim=1) for each in by_level)
-            is_object, trained = labels < head.num_classes, weights > 0
-        else:
-            grid = head.anchor_cache.grid([pixels.new_empty(0, 0, *size) for size in sizes])
-            fresh = Predictions.fresh(grid.anchors.boxes, head.num_classes)
-            predicted = fresh if reads_predictions(head.assigner) else None
-            state = build_targets(head, grid, instances, metas, ignored, predicted).state
-            is_object, trained = state == AnchorState.OBJECT, state != AnchorState.IGNORE
-        yield int(is_object.sum()), int(trained.sum())
+    seed_host(derive_seed(index))
+    batch = detector.data_preprocessor(pseudo_collate([dataset[index]]), False)
+    instances, ignored, metas = unpack_gt_instances(batch['data_samples'])
+    pixels = batch['inputs']
+    height, width = pixels.shape[-2:]
+    sizes = [
+        (math.ceil(height / stride_y), math.ceil(width / stride_x))
+        for stride_x, stride_y in head.prior_generator.strides
+    ]
+    if any(overrides(head, *STEPS)):
+        anchors, valid_flags = head.get_anchors(sizes, metas, pixels.device)
+        labels, weights, *_ = head.get_targets(anchors, valid_flags, instances, metas, ignored)
+        is_object = torch.cat(labels, dim=1) < head.num_classes
+        is_trained = torch.cat(weights, dim=1) > 0
+    else:
+        grid = head.anchor_cache.grid([pixels.new_empty(0, 0, *size) for size in sizes])
+        predictions = None
+        if reads_predictions(head.assigner):
+            predictions = Predictions.fresh(grid.anchors.boxes, head.num_classes)
+        targets = build_targets(head, grid, instances, metas, ignored, predictions)
+        is_object = targets.is_object
+        is_trained = targets.state != AnchorState.IGNORE
+    return int(is_object.sum()), int(is_trained.sum())

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from retina_plugin.models.head import PriorRetinaHead
-from retina_plugin.models.targets.level_losses import BoxRows
-from retina_plugin.ops import box_deltas
+from retina_plugin.models.targets.box_coding import decode_boxes
+from retina_plugin.ops.box_deltas import pair_areas
 from retina_plugin.ops.fast.constants import widen
 from retina_plugin.ops.focal import Focal, focal_loss
 
@@ -126,8 +126,7 @@ def output_losses(
 
     student_boxes = _decoded(student, student_deltas, student_logits)
     teacher_boxes = _decoded(teacher, teacher_deltas, student_logits)
-    areas = box_deltas.shared_areas(student_boxes, teacher_boxes)
-    giou_losses = 1 - box_deltas.giou(*areas, 1e-6)
+    giou_losses = 1 - pair_areas(student_boxes, teacher_boxes).giou(eps=1e-6)
 
     # Squared, or the many background anchors would outweigh the few on objects.
     weights = teacher_scores.amax(dim=1).square()
@@ -151,4 +150,4 @@ def _decoded(
     """The xyxy box that a head predicts from each of those anchors."""
     batch_size = len(deltas[0])
     anchors = head.anchor_cache.grid(student_maps).anchors.boxes.repeat(batch_size, 1)
-    return BoxRows(head, _anchor_rows(deltas, student_maps, 4), anchors, anchors).predicted
+    return decode_boxes(head.bbox_coder, anchors, _anchor_rows(deltas, student_maps, 4))

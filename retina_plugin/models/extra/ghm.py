@@ -12,7 +12,7 @@ from mmdet.models.losses.utils import weight_reduce_loss
 from mmdet.registry import MODELS
 from torch import Tensor
 
-from retina_plugin.ops.focal import dense_targets
+from retina_plugin.ops.class_targets import dense_targets
 
 
 @torch.no_grad()

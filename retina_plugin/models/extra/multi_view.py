@@ -16,7 +16,7 @@ from torch import Tensor
 from retina_plugin.errors import UserError
 from retina_plugin.models.extra.fusing import ViewBoxes, fuse
 from retina_plugin.models.fast.detector import ChannelsLastRetinaNet
-from retina_plugin.models.fast.fallback import remembered
+from retina_plugin.models.fast.fallback import record_methods
 
 _MIN_ZOOM = 0.25
 _MAX_ZOOM = 4
@@ -40,7 +40,7 @@ class View(NamedTuple):
 
 
 @MODELS.register_module()
-@remembered
+@record_methods
 class MultiViewRetinaNet(ChannelsLastRetinaNet):
     """Reads each image as it is and in other views, and averages what they find.
 

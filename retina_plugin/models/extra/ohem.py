@@ -10,7 +10,7 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
 from retina_plugin.errors import UserError
-from retina_plugin.models.targets.building import Targets
+from retina_plugin.models.targets.anchor_targets import Targets
 from retina_plugin.models.targets.protocol import Head
 from retina_plugin.ops.matching import AnchorState
 
@@ -50,7 +50,7 @@ class OHEMAnchorMiner:
         mined_states = torch.full_like(targets.state, AnchorState.IGNORE)
         for image, states in enumerate(targets.state):
             image_logits = _anchor_rows(logits, image, head.cls_out_channels)
-            labels = targets.labels[targets.box[image]]
+            labels = targets.table.labels[targets.row[image]]
             class_losses = head.loss_cls(image_logits, labels, reduction_override='none')
             anchor_losses = class_losses.view(len(image_logits), -1).sum(1)
             boxes = head.bbox_coder.decode(targets.anchors, _anchor_rows(deltas, image, 4))

@@ -1,6 +1,7 @@
 """Stock's own steps from boxes to losses, which the head takes when a subclass overrides one."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,17 +12,19 @@ from mmdet.models.task_modules.prior_generators import anchor_inside_flags
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.structures import SampleList
 from mmdet.structures.bbox import get_box_tensor
-from mmdet.utils import reduce_mean
-from mmengine.dist import get_world_size
 from mmengine.structures import InstanceData
 from torch import Tensor
 
 from retina_plugin.errors import UserError
 from retina_plugin.models.assigner import reads_predictions
-from retina_plugin.models.fast.fallback import overrides, overrides_behind
-from retina_plugin.models.targets import level_losses
-from retina_plugin.models.targets.building import with_counts
+from retina_plugin.models.fast.fallback import overrides, overrides_in_bases
+from retina_plugin.models.fast.stock_scores import AnchorScores
+from retina_plugin.models.targets.box_losses import BoxRows
+from retina_plugin.models.targets.class_losses import level_class_loss, with_soft_targets
+from retina_plugin.models.targets.per_image import with_level_counts
+from retina_plugin.ops.class_targets import ClassTargets
 from retina_plugin.ops.fast.constants import widen
+from retina_plugin.ops.layout import as_rows
 
 STEPS = (
     'get_anchors',
@@ -33,20 +36,61 @@ STEPS = (
 _NO_SUPER = ' without calling super()'
 
 
+@dataclass
+class Trace:
+    """Which of our steps the latest pass reached. An override that skips one drops its settings."""
+
+    reached_loss_by_feat: bool = False
+    made_soft_targets: bool = False
+    scores: AnchorScores = field(default_factory=AnchorScores)
+
+
 class StockSteps(RetinaHead):
     """The part of `PriorRetinaHead` that brings its settings to those steps, or refuses them."""
 
-    label_smoothing: float
-    soft_target: str | None
-    guided_loss: bool
-    # Whether this pass has been through our soft targets, and through our `loss_by_feat`.
-    _softened = _reached = False
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.trace = Trace()
 
-    def normaliser(self, count: Tensor) -> Tensor:
-        """max(1, object anchors on all ranks), shared out, since DDP averages the gradients."""
-        if not self.training:  # In validation, ranks may run different numbers of batches.
-            return count.float().clamp(min=1)
-        return reduce_mean(count.float()).clamp(min=1 / get_world_size())
+    def stock_loss(self, x: Sequence[Tensor], samples: SampleList) -> dict[str, Any]:
+        """Stock's `loss`. Raises UserError if a new `loss_by_feat` drops one of our settings."""
+        self.trace = Trace()
+        losses = super().loss(x, samples)
+        if self.trace.reached_loss_by_feat:
+            return losses
+        instances, _, metas = unpack_gt_instances(samples)
+        dropped = [
+            *self._unsupported_settings(),
+            *_unsupported_data(metas),
+            *self._dropped_soft_targets(instances),
+        ]
+        if self.guided_loss:
+            dropped.append('guided_loss')
+        _refuse(dropped, overrides(self, 'loss_by_feat', 'loss'), _NO_SUPER)
+        return losses
+
+    def stock_loss_by_feat(
+        self,
+        logits: Sequence[Tensor],
+        deltas: Sequence[Tensor],
+        instances: Sequence[InstanceData],
+        metas: Sequence[dict],
+        ignored: Sequence[InstanceData | None] | None,
+    ) -> dict[str, Any]:
+        """Stock's `loss_by_feat`. Raises UserError where it would drop one of our settings."""
+        _refuse(_unsupported_data(metas), self.overridden_steps())
+        self.refuse_clashes()
+        self.trace = Trace(reached_loss_by_feat=True)
+        losses = super().loss_by_feat(logits, deltas, instances, metas, ignored)
+
+        dropped = list(self._dropped_soft_targets(instances))
+        if self.trace.made_soft_targets:  # Then only the scores can be missing.
+            suspects = overrides(self, '_get_targets_single', 'get_targets')
+        else:
+            suspects = overrides(self, 'loss_by_feat_single', '_get_targets_single', 'get_targets')
+        _refuse(dropped, suspects, _NO_SUPER)
+        _refuse(dropped, self.overridden_steps())
+        return losses
 
     def get_targets(
         self,
@@ -58,21 +102,42 @@ class StockSteps(RetinaHead):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Stock's targets, with the batch-wide normaliser as their `avg_factor`."""
-        border, instances = self.train_cfg['allowed_border'], []
-        for *levels, each, meta in zip(
-            anchor_list, valid_flag_list, batch_gt_instances, batch_img_metas
-        ):
-            inside = (
-                anchor_inside_flags(*level, meta['img_shape'], border) for level in zip(*levels)
-            )
-            instances.append(with_counts(each, [int(level.sum()) for level in inside]))
-        found = super().get_targets(
-            anchor_list, valid_flag_list, instances, batch_img_metas, *args, **kwargs
+        batch = zip(anchor_list, valid_flag_list, batch_gt_instances, batch_img_metas)
+        instances_with_counts = []
+        for anchors, valid_flags, instances, meta in batch:
+            counts = [int(self._inside(*level, meta).sum()) for level in zip(anchors, valid_flags)]
+            instances_with_counts.append(with_level_counts(instances, counts))
+
+        self.trace.scores = AnchorScores()
+        stock_targets = super().get_targets(
+            anchor_list, valid_flag_list, instances_with_counts, batch_img_metas, *args, **kwargs
         )
-        count = torch.as_tensor(found[4], device=found[0][0].device)
+        self.trace.scores.split_by_level(anchor_list)
+
+        labels, label_weights, bbox_targets, bbox_weights, avg_factor, *extras = stock_targets
         if isinstance(self.sampler, PseudoSampler):  # Stock counts 1 for an image with no object.
-            count = torch.stack([(labels < self.num_classes).sum() for labels in found[0]]).sum()
-        return *found[:4], self.normaliser(count), *found[5:]
+            count = (torch.cat(labels, dim=1) < self.num_classes).sum()
+        else:
+            count = torch.as_tensor(avg_factor, device=labels[0].device)
+        return labels, label_weights, bbox_targets, bbox_weights, self.normaliser(count), *extras
+
+    def _get_targets_single(
+        self,
+        flat_anchors: Tensor,
+        valid_flags: Tensor,
+        gt_instances: InstanceData,
+        img_meta: dict,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """Stock's targets for one image. They have no place for the boxes' scores."""
+        targets = super()._get_targets_single(
+            flat_anchors, valid_flags, gt_instances, img_meta, *args, **kwargs
+        )
+        sampling_result = targets[6]
+        inside = self._inside(flat_anchors, valid_flags, img_meta)
+        self.trace.scores.add_image(inside, gt_instances, sampling_result)
+        return targets
 
     def loss_by_feat_single(
         self,
@@ -86,67 +151,63 @@ class StockSteps(RetinaHead):
         avg_factor: Any,
     ) -> tuple[Tensor, Tensor]:
         """One level's class loss and box loss."""
-        soft = self.soft_target or self.label_smoothing
-        soft = soft or isinstance(self.loss_cls, QualityFocalLoss | VarifocalLoss)
-        if not soft or any(overrides_behind(self, StockSteps, 'loss_by_feat_single')):
-            targets = labels, label_weights, bbox_targets, bbox_weights
-            outputs = widen(cls_score), widen(bbox_pred)
-            return super().loss_by_feat_single(*outputs, anchors, *targets, avg_factor)
-        self._softened = True
-        anchors, wanted = get_box_tensor(anchors).reshape(-1, 4), bbox_targets.reshape(-1, 4)
-        boxes = wanted if self.reg_decoded_bbox else self.bbox_coder.decode(anchors, wanted)
-        deltas = widen(level_losses.as_rows(bbox_pred, 4))
-        rows = level_losses.BoxRows(self, deltas, anchors, get_box_tensor(boxes))
-        ones = torch.ones_like(label_weights).flatten()
-        scores = level_losses.object_scores(self, ones, rows.soft_target())
-        assert scores is not None
-        given = labels, label_weights, scores.view(labels.shape), avg_factor
-        found = rows.predicted if self.reg_decoded_bbox else deltas
-        return (
-            level_losses.class_loss(self, cls_score, *given),
-            self.loss_bbox(found, wanted, bbox_weights.reshape(-1, 4), avg_factor=avg_factor),
+        box_scores = self.trace.scores.of_level(anchors)
+        needs_soft_targets = (
+            self.soft_target
+            or self.label_smoothing
+            or box_scores is not None
+            or isinstance(self.loss_cls, QualityFocalLoss | VarifocalLoss)
         )
+        base_is_changed = any(overrides_in_bases(self, StockSteps, 'loss_by_feat_single'))
+        if base_is_changed or not needs_soft_targets:
+            return super().loss_by_feat_single(
+                widen(cls_score),
+                widen(bbox_pred),
+                anchors,
+                labels,
+                label_weights,
+                bbox_targets,
+                bbox_weights,
+                avg_factor,
+            )
+        self.trace.made_soft_targets = True
 
-    def losses_by_stock_steps(
-        self,
-        logits: Sequence[Tensor],
-        deltas: Sequence[Tensor],
-        instances: Sequence[InstanceData],
-        metas: Sequence[dict],
-        ignored: Sequence[InstanceData | None] | None,
-    ) -> dict[str, Any]:
-        """Stock's `loss_by_feat`. Raises UserError where it would drop one of our settings."""
-        _refuse(_beyond_stock_data(instances, metas), self.changed_steps())
-        self.refuse_clashes()
-        self._softened = False
-        losses = super().loss_by_feat(logits, deltas, instances, metas, ignored)
-        _refuse(self._unsoftened(), overrides(self, 'loss_by_feat_single'), _NO_SUPER)
-        _refuse(self._unsoftened(), self.changed_steps())
-        return losses
+        anchors = get_box_tensor(anchors).reshape(-1, 4)
+        deltas = widen(as_rows(bbox_pred, 4))
+        bbox_targets = bbox_targets.reshape(-1, 4)
+        if self.reg_decoded_bbox:
+            rows = BoxRows(self, deltas, anchors, bbox_targets)
+            box_output = rows.predicted
+        else:
+            boxes = get_box_tensor(self.bbox_coder.decode(anchors, bbox_targets))
+            rows = BoxRows(self, deltas, anchors, boxes)
+            box_output = deltas
+        bbox_weights = bbox_weights.reshape(-1, 4)
+        loss_bbox = self.loss_bbox(box_output, bbox_targets, bbox_weights, avg_factor=avg_factor)
 
-    def losses_by_stock_calls(self, x: Sequence[Tensor], samples: SampleList) -> dict[str, Any]:
-        """Stock's `loss`. Raises UserError if a new `loss_by_feat` drops one of our settings."""
-        self._softened = self._reached = False
-        losses = super().loss(x, samples)
-        if not self._reached:
-            instances, _, metas = unpack_gt_instances(samples)
-            dropped = [*self._beyond_stock_steps(), *self._unsoftened()]
-            dropped += [*_beyond_stock_data(instances, metas), *['guided_loss'] * self.guided_loss]
-            _refuse(dropped, overrides(self, 'loss_by_feat', 'loss'), _NO_SUPER)
-        return losses
+        ious = rows.soft_target_ious().view(labels.shape) if self.soft_target else None
+        targets = with_soft_targets(self, ClassTargets(labels, label_weights), box_scores, ious)
+        return level_class_loss(self, cls_score, targets, avg_factor), loss_bbox
 
-    def changed_steps(self) -> Iterator[str]:
+    def overridden_steps(self) -> Iterator[str]:
         """Whatever needs stock's `loss_by_feat` to run, in words."""
         yield from overrides(self, *STEPS)
-        yield from overrides_behind(self, StockSteps, 'loss_by_feat')
+        yield from overrides_in_bases(self, StockSteps, 'loss_by_feat')
 
     def refuse_clashes(self) -> None:
         """Raise UserError for a setting that an overridden step leaves no place for."""
-        _refuse(self._beyond_stock_steps(), self.changed_steps())
+        settings = list(self._unsupported_settings())
         if isinstance(getattr(self, 'assigner', None), ATSSAssigner):
-            _refuse(['ATSSAssigner'], self.changed_steps())
+            settings.append('ATSSAssigner')
+        _refuse(settings, self.overridden_steps())
 
-    def _beyond_stock_steps(self) -> Iterator[str]:
+    def _inside(self, anchors: Tensor, valid_flags: Tensor, meta: dict) -> Tensor:
+        """The mask of the anchors that stock gives to the assigner."""
+        border = self.train_cfg['allowed_border']
+        return anchor_inside_flags(anchors, valid_flags, meta['img_shape'], border)
+
+    def _unsupported_settings(self) -> Iterator[str]:
+        """The settings in use that stock's steps have no place for."""
         if self.ignore_background_above is not None:
             yield 'ignore_background_above'
         if self.padding != 'pad_shape':
@@ -156,18 +217,26 @@ class StockSteps(RetinaHead):
         if reads_predictions(getattr(self, 'assigner', None)):
             yield 'aligned_topk'
 
-    def _unsoftened(self) -> list[str]:
-        names = () if self._softened else ('soft_target', 'label_smoothing')
-        return [name for name in names if getattr(self, name)]
+    def _dropped_soft_targets(self, instances: Sequence[InstanceData]) -> Iterator[str]:
+        """The sources of soft targets that the latest pass did not use."""
+        made_soft_targets = self.trace.made_soft_targets
+        if self.soft_target and not made_soft_targets:
+            yield 'soft_target'
+        if self.label_smoothing and not made_soft_targets:
+            yield 'label_smoothing'
+        used_scores = made_soft_targets and self.trace.scores.by_level
+        if any('scores' in image for image in instances) and not used_scores:
+            yield 'Data whose boxes have scores'
 
 
-def _beyond_stock_data(instances: Sequence[InstanceData], metas: Sequence[dict]) -> Iterator[str]:
-    if any('scores' in each for each in instances):
-        yield 'Data whose boxes have scores'
+def _unsupported_data(metas: Sequence[dict]) -> Iterator[str]:
     if any(meta.get('unlabelled_classes') for meta in metas):
         yield 'Data that leaves some classes unlabelled'
 
 
 def _refuse(settings: Iterable[str], changes: Iterable[str], how: str = '') -> None:
-    for setting, change in zip(settings, changes):
+    """Raise a UserError if there is both a setting and a change, naming the first of each."""
+    setting = next(iter(settings), None)
+    change = next(iter(changes), None)
+    if setting and change:
         raise UserError(f'{setting} cannot be honoured, because {change}{how}. Remove one of them.')

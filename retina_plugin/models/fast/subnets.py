@@ -1,49 +1,87 @@
-"""Whether the head's two subnets are the plain stacks that `ops` has faster ways to run."""
+"""Faster ways to run the head's two subnets, for when they are plain stacks of convs and ReLUs."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mmcv.cnn import ConvModule
-from torch import nn
+from torch import Tensor, nn
 
-from retina_plugin.models.fast.fallback import hooks, overrides, remembered, watchers
+from retina_plugin.models.fast.fallback import hooks, hooks_and_overrides, overrides, record_methods
+from retina_plugin.models.targets.anchor_cache import Grid
 from retina_plugin.models.targets.protocol import Head
+from retina_plugin.ops.fast.canvas import Canvas
+from retina_plugin.ops.fast.sparse_tower import sparse_tower
 
-_PLAIN = tuple(map(remembered, (ConvModule, nn.Conv2d, nn.ReLU)))
+_PLAIN_LAYERS = (ConvModule, nn.Conv2d, nn.ReLU)
+for _layer_type in _PLAIN_LAYERS:
+    record_methods(_layer_type)
+
+# The subnets' multiply-adds for 4 images of 800 x 1344 in the main config. By its published rate,
+# a fast card takes about as long for such a step as Python takes to launch it.
+_SMALL_BATCH = 6e11
 
 
-def class_convs(head: Head) -> list[nn.Conv2d] | None:
-    """The class subnet's convs, if it is only 3 x 3 convs with ReLUs between them."""
-    return _convs([*head.cls_convs], head.retina_cls)
+def is_small_batch(head: Head, maps: Sequence[Tensor]) -> bool:
+    """Whether a GPU's time for these (B, C, H, W) maps goes on launches more than on arithmetic."""
+    cells = sum(level.numel() // level.shape[1] for level in maps)
+    weights = sum(parameter.numel() for parameter in head.parameters())
+    return cells * weights <= _SMALL_BATCH
 
 
-def box_convs(head: Head) -> list[nn.Conv2d] | None:
+def packed_outputs(
+    head: Head, x: Sequence[Tensor], canvas: Canvas
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The logits and the deltas, each as a list of one map that holds all levels."""
+    packed = canvas.pack(x)
+    logits = canvas.run(class_convs(head), packed)
+    deltas = canvas.run(box_convs(head), packed)
+    return [logits], [deltas]
+
+
+def sparse_deltas(head: Head, x: Sequence[Tensor], grid: Grid, needed: Tensor) -> list[Tensor]:
+    """The box subnet's output on each level. It is right only for the (B, N) `needed` anchors."""
+    needed_cells = []
+    for level, (height, width) in zip(needed.split(grid.counts, dim=1), grid.sizes):
+        needed_cells.append(level.view(len(level), height, width, -1).any(dim=3))
+    return sparse_tower(box_convs(head), x, needed_cells)
+
+
+def class_convs(head: Head) -> list[nn.Conv2d]:
+    """The class subnet's convs, or none unless it is only 3 x 3 convs with ReLUs between them."""
+    return _plain_convs(head.cls_convs, head.retina_cls)
+
+
+def box_convs(head: Head) -> list[nn.Conv2d]:
     """The same for the box subnet."""
-    return _convs([*head.reg_convs], head.retina_reg)
+    return _plain_convs(head.reg_convs, head.retina_reg)
 
 
-def subnet_watchers(head: Any) -> Iterator[str]:
+def subnet_obstacles(head: Any) -> Iterator[str]:
     """Whatever expects the head and each of its layers to be called on each level, in words."""
     yield from overrides(head, 'forward_single')
-    layers = *head.cls_convs, *head.reg_convs, head.retina_cls, head.retina_reg
-    yield from watchers(head)
-    for module in (module for layer in layers for module in layer.modules()):
-        # A subnet with any other kind of layer is run in the usual way.
-        yield from watchers(module) if type(module) in _PLAIN else hooks(module)
+    yield from hooks_and_overrides(head)
+    for layer in (*head.cls_convs, *head.reg_convs, head.retina_cls, head.retina_reg):
+        for module in layer.modules():
+            if type(module) in _PLAIN_LAYERS:
+                yield from hooks_and_overrides(module)
+            else:  # Its subnet is run in the usual way, so its own `forward` is called.
+                yield from hooks(module)
 
 
-def _convs(layers: Sequence[Any], last: nn.Module) -> list[nn.Conv2d] | None:
-    if not all(map(_is_conv_and_relu, layers)):
-        return None
-    convs: list[Any] = [*(layer.conv for layer in layers), last]
-    return convs if all(map(_is_3_by_3, convs)) else None
+def _plain_convs(hidden_layers: nn.ModuleList, last_layer: nn.Module) -> list[nn.Conv2d]:
+    if not all(_is_conv_and_relu(layer) for layer in hidden_layers):
+        return []
+    convs: list[Any] = [layer.conv for layer in hidden_layers]
+    convs.append(last_layer)
+    return convs if all(_is_3_by_3(conv) for conv in convs) else []
 
 
 def _is_conv_and_relu(layer: Any) -> bool:
     return (
         type(layer) is ConvModule
         and layer.order == ('conv', 'norm', 'act')
-        and not (layer.with_norm or layer.with_explicit_padding)
+        and not layer.with_norm
+        and not layer.with_explicit_padding
         and layer.with_activation
         and type(layer.activate) is nn.ReLU
     )
@@ -52,6 +90,8 @@ def _is_conv_and_relu(layer: Any) -> bool:
 def _is_3_by_3(conv: Any) -> bool:
     return (
         type(conv) is nn.Conv2d
-        and (conv.kernel_size, conv.groups, conv.padding_mode) == ((3, 3), 1, 'zeros')
+        and conv.kernel_size == (3, 3)
         and conv.stride == conv.padding == conv.dilation == (1, 1)
+        and conv.groups == 1
+        and conv.padding_mode == 'zeros'
     )

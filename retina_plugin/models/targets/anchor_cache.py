@@ -1,11 +1,10 @@
 """A head's anchors and padding masks, kept for the shapes seen most recently."""
 
 import copy
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,14 +12,14 @@ from mmdet.models.task_modules.prior_generators import anchor_inside_flags
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
-from retina_plugin.models.fast.fallback import foreign_code, steps_aside
+from retina_plugin.models.fast.fallback import falls_back, foreign_code
+from retina_plugin.ops.boxes import Anchors
 from retina_plugin.ops.fast.canvas import Canvas
-from retina_plugin.ops.focal import Levels
-from retina_plugin.ops.matching import Anchors
+from retina_plugin.ops.layout import Levels
 
-T = TypeVar('T')
+Value = TypeVar('Value')
 Sizes = tuple[tuple[int, ...], ...]  # (H, W) of each level.
-_MASKS_A_GRID = 16  # A batch's images differ in size, and a mask takes a byte an anchor.
+_MASKS_PER_GRID = 16  # A batch's images differ in size, and a mask takes a byte an anchor.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +34,10 @@ class Grid:
     @cached_property
     def canvas(self) -> Canvas:
         """The levels' places on one map."""
-        per_cell = self.counts[0] // math.prod(self.sizes[0])
-        with torch.inference_mode(False):
-            return Canvas(self.sizes, per_cell, self.anchors.boxes.device)
+        height, width = self.sizes[0]
+        anchors_per_cell = self.counts[0] // (height * width)
+        with torch.inference_mode(False):  # Or a later training step could not use it.
+            return Canvas(self.sizes, anchors_per_cell, self.anchors.boxes.device)
 
 
 class AnchorCache:
@@ -48,7 +48,8 @@ class AnchorCache:
     """
 
     def __init__(self, generator: Any, size: int) -> None:
-        self.generator, self.size = generator, size
+        self.generator = generator
+        self.size = size
         self._grids: OrderedDict[Hashable, Grid] = OrderedDict()
         self._masks: OrderedDict[Hashable, Tensor] = OrderedDict()
         self._generators: dict[torch.device, Any] = {}
@@ -58,55 +59,70 @@ class AnchorCache:
 
     def grid(self, maps: Sequence[Tensor]) -> Grid:
         """The float32 anchors for these (B, C, H, W) maps."""
-        sizes, device = tuple(tuple(level.shape[-2:]) for level in maps), maps[0].device
-
-        def build() -> Grid:
-            levels = self._on(device).grid_priors(sizes, device=device)
-            levels = [get_box_tensor(level) for level in levels]
-            counts = [len(level) for level in levels]
-            of_anchor = torch.cat(
-                [torch.full((n,), i, dtype=torch.int8, device=device) for i, n in enumerate(counts)]
-            )
-            return Grid(sizes, counts, Anchors(torch.cat(levels)), Levels(of_anchor, len(counts)))
-
-        return self._recall(self._grids, self.size, (sizes, device), build)
+        sizes = tuple(tuple(level.shape[-2:]) for level in maps)
+        device = maps[0].device
+        build = partial(self._build_grid, sizes, device)
+        return self._cached(self._grids, (sizes, device), build, capacity=self.size)
 
     def padding(self, grid: Grid, meta: dict, rule: str, allowed_border: int) -> Tensor:
         """(N,) bool: the anchors that lie on an image's padding, or too far over its border."""
-        boxes = grid.anchors.boxes
-        image = tuple(meta['img_shape'][:2]) if rule == 'center' or allowed_border >= 0 else ()
-        padded = tuple(meta['pad_shape'][:2])
+        anchors = grid.anchors.boxes
+        pad_shape = tuple(meta['pad_shape'][:2])
+        # Where the image's own shape does not matter, more images share a mask.
+        needs_img_shape = rule == 'center' or allowed_border >= 0
+        img_shape = tuple(meta['img_shape'][:2]) if needs_img_shape else ()
 
         def build() -> Tensor:
             if rule == 'center':
-                centre = (boxes[:, :2] + boxes[:, 2:]) / 2
-                valid = (centre[:, 0] < image[1]) & (centre[:, 1] < image[0])
+                height, width = img_shape
+                centres = (anchors[:, :2] + anchors[:, 2:]) / 2
+                is_valid = (centres[:, 0] < width) & (centres[:, 1] < height)
             else:
-                valid = torch.cat(self.generator.valid_flags(grid.sizes, padded, boxes.device))
-            return ~anchor_inside_flags(boxes, valid, image, allowed_border) if image else ~valid
+                by_level = self.generator.valid_flags(grid.sizes, pad_shape, anchors.device)
+                is_valid = torch.cat(by_level)
+            if allowed_border >= 0:
+                is_valid = anchor_inside_flags(anchors, is_valid, img_shape, allowed_border)
+            return ~is_valid
 
-        key = grid.sizes, boxes.device, image, padded, rule, allowed_border
-        return self._recall(self._masks, _MASKS_A_GRID * self.size, key, build)
+        key = (grid.sizes, anchors.device, img_shape, pad_shape, rule, allowed_border)
+        return self._cached(self._masks, key, build, capacity=_MASKS_PER_GRID * self.size)
 
-    def _on(self, device: torch.device) -> Any:
+    def _build_grid(self, sizes: Sizes, device: torch.device) -> Grid:
+        priors = self._generator_on(device).grid_priors(sizes, device=device)
+        anchors = [get_box_tensor(level) for level in priors]
+        counts = [len(level) for level in anchors]
+        level_numbers = [
+            torch.full((count,), level, dtype=torch.int8, device=device)
+            for level, count in enumerate(counts)
+        ]
+        levels = Levels(torch.cat(level_numbers), len(counts))
+        return Grid(sizes, counts, Anchors(torch.cat(anchors)), levels)
+
+    def _generator_on(self, device: torch.device) -> Any:
         """The generator with its base anchors on `device`, so a new shape costs no host sync."""
         if any(foreign_code(self.generator)):
             return self.generator
         if device not in self._generators:
-            generator = self._generators[device] = copy.copy(self.generator)
+            generator = copy.copy(self.generator)
             if hasattr(generator, 'base_anchors'):
                 generator.base_anchors = [base.to(device) for base in generator.base_anchors]
+            self._generators[device] = generator
         return self._generators[device]
 
-    def _recall(
-        self, store: OrderedDict[Hashable, T], most: int, key: Hashable, build: Callable[[], T]
-    ) -> T:
-        if steps_aside(self, 'The anchor cache', foreign_code(self.generator)):
+    def _cached(
+        self,
+        store: OrderedDict[Hashable, Value],
+        key: Hashable,
+        build: Callable[[], Value],
+        capacity: int,
+    ) -> Value:
+        if falls_back(self, 'The anchor cache', foreign_code(self.generator)):
             return build()
         if key not in store:
             with torch.inference_mode(False):  # Or a later training step could not use it.
                 store[key] = build()
-        value = store[key] = store.pop(key)
-        while len(store) > most:
+        store.move_to_end(key)
+        value = store[key]
+        while len(store) > capacity:
             store.popitem(last=False)
         return value

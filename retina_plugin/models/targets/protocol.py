@@ -1,5 +1,6 @@
 """What the head's helpers read from it."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mmengine import ConfigDict
@@ -18,18 +19,20 @@ class Head(Protocol):
     cls_out_channels: int
     use_sigmoid_cls: bool
     reg_decoded_bbox: bool
+    prior_prob: Any
     label_smoothing: float
     soft_target: str | None
     padding: str
-    threshold_first: bool
+    ignore_background_above: float | None
+    voting: bool
     train_cfg: ConfigDict
     retina_cls: nn.Conv2d
     retina_reg: nn.Conv2d
     cls_convs: nn.ModuleList
     reg_convs: nn.ModuleList
-    ignore_background_above: float | None
     assigner: Any
     sampler: Any
+    miner: Any
     bbox_coder: Any
     loss_cls: Any
     loss_bbox: Any
@@ -38,5 +41,7 @@ class Head(Protocol):
     def anchor_cache(self) -> 'AnchorCache': ...
 
     def prior_bias(self) -> Tensor: ...
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
 
     def _bbox_post_process(self, *args: Any, **kwargs: Any) -> InstanceData: ...

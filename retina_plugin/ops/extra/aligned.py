@@ -1,8 +1,8 @@
 """Task-aligned matching (Feng et al., 2021): a box takes the anchors that already serve it best.
 
-An anchor whose centre is in a box suits it by score ** 0.5 * IoU ** 6, for its score in that class
-and the IoU of the box that it predicts. So the anchor that scores highest learns to be the one
-that fits best. A fresh head predicts its anchors, so no other matching is needed at the start.
+The alignment of an anchor whose centre is in a box is score ** 0.5 * IoU ** 6, for its score in
+that class and the IoU of the box that it predicts. So the anchor that scores highest learns to be
+the one that fits best. A fresh head predicts its anchors, so no other matching is needed at first.
 
 MMDetection's `TaskAlignedAssigner` ranks all anchors and then drops those outside the box, which
 can leave a small box with none.
@@ -13,12 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from retina_plugin.ops.adaptive import holds, states
-from retina_plugin.ops.matching import Anchors, Matches, Padded
-from retina_plugin.ops.overlaps import NONE, columns, iou
+from retina_plugin.ops.boxes import Anchors, PaddedBoxes
+from retina_plugin.ops.extra.centres import contains_centres, squared_distances, states_by_centre
+from retina_plugin.ops.matching import Matches
+from retina_plugin.ops.overlaps import AREA, NO_BOX, as_columns, iou
 
-_SCORE_POWER, _IOU_POWER = 0.5, 6
-_LEAST = 1e-30  # A candidate that does not suit at all still comes before other anchors.
+_SCORE_POWER = 0.5
+_IOU_POWER = 6
+_LEAST_ALIGNMENT = 1e-30  # A candidate that is not aligned at all still ranks above other anchors.
 
 
 class Predictions(NamedTuple):
@@ -30,18 +32,19 @@ class Predictions(NamedTuple):
     @classmethod
     def fresh(cls, anchors: Tensor, classes: int) -> 'Predictions':
         """Those of a head that has not trained, for one image's (N, 4) anchors."""
-        return cls(anchors.new_ones(1).expand(1, len(anchors), classes), anchors[None])
+        equal_scores = anchors.new_ones(1).expand(1, len(anchors), classes)
+        return cls(equal_scores, anchors[None])
 
 
 def match_aligned(
     anchors: Anchors,
     predictions: Predictions,
-    boxes: Padded,
+    boxes: PaddedBoxes,
     labels: Tensor,
     top_k: int,
-    regions: Padded | None = None,
+    regions: PaddedBoxes | None = None,
     excluded: Tensor | None = None,
-    fall_back: bool = True,
+    match_every_box: bool = True,
 ) -> Matches:
     """Give each anchor a state, and each object anchor a box, with no wait for a GPU.
 
@@ -50,48 +53,74 @@ def match_aligned(
         top_k: The most anchors that a box takes.
         regions: An anchor whose centre is in one is ignored, unless it has a box.
         excluded: (B, N) bool, anchors to ignore whatever they overlap, such as those on padding.
-        fall_back: A box that holds no anchor's centre, being tiny or thin, takes the nearest.
+        match_every_box: A box that contains no anchor's centre, being tiny or thin, takes the
+            nearest.
 
     Returns:
         Matches, whose `iou` is of an object anchor's predicted box, and 0 for background. `quality`
-        is how well the anchor suits, scaled so that a box's highest equals its highest `iou`.
+        is the alignment, scaled so that a box's highest equals its highest `iou`.
     """
-    predicted, scores = columns(predictions.boxes)[:, :, None], predictions.scores.mT
-    fit = predicted.new_full((len(labels), len(anchors)), -1)
-    owner = torch.full_like(fit, NONE, dtype=torch.long)
-    aligned = torch.zeros_like(fit)
-    for images, first, some in boxes.chunks(len(anchors)):
-        overlap = iou(some, predicted[:, images])
-        own = labels[images, first : first + some.shape[2], None].expand_as(overlap)
-        suits = scores[images].gather(1, own).pow_(_SCORE_POWER).mul_(overlap**_IOU_POWER)
-        barred = None if excluded is None else excluded[images, None]
-        usable = _candidates(anchors, some, barred, fall_back)
-        suits = torch.where(usable, suits.nan_to_num_(0).clamp_(min=_LEAST), 0)
-        picked = suits.topk(min(top_k, len(anchors))).indices
-        chosen = torch.zeros_like(usable).scatter_(2, picked, True) & usable
+    batch_size, box_count = labels.shape
+    predicted_boxes = as_columns(predictions.boxes)[:, :, None]  # (5, B, 1, N)
+    scores_by_class = predictions.scores.mT  # (B, classes, N)
+    matched_iou = predicted_boxes.new_full((batch_size, len(anchors)), -1)
+    matched_box = torch.full_like(matched_iou, NO_BOX, dtype=torch.long)
+    matched_alignment = torch.zeros_like(matched_iou)
+
+    for images, first_box, columns in boxes.chunks(len(anchors)):
+        overlaps = iou(columns, predicted_boxes[:, images])  # (images, boxes, N)
+        box_labels = labels[images, first_box : first_box + overlaps.shape[1], None]
+        scores = scores_by_class[images].gather(1, box_labels.expand_as(overlaps))
+        is_candidate = _candidates(columns, anchors, match_every_box)
+        if excluded is not None:
+            is_candidate &= ~excluded[images, None]
+        alignment = _alignment(scores, overlaps, is_candidate)
+        top_anchors = alignment.topk(min(top_k, len(anchors))).indices
+        is_chosen = torch.zeros_like(is_candidate).scatter_(2, top_anchors, True) & is_candidate
+
         # An anchor that several boxes chose goes to the first of those that it predicts best.
-        value, box = torch.where(chosen, overlap, -1).max(dim=1)
-        better = value > fit[images]
-        torch.where(better, box + first, owner[images], out=owner[images])
-        own_suits = suits.gather(1, box[:, None])[:, 0]
-        torch.where(better, own_suits, aligned[images], out=aligned[images])
-        torch.maximum(fit[images], value, out=fit[images])
+        best_iou, best_box = torch.where(is_chosen, overlaps, -1).max(dim=1)
+        best_alignment = alignment.gather(1, best_box[:, None])[:, 0]
+        is_better = best_iou > matched_iou[images]
+        _update(matched_box[images], best_box + first_box, is_better)
+        _update(matched_alignment[images], best_alignment, is_better)
+        _update(matched_iou[images], best_iou, is_better)
 
-    def most_for_its_box(values: Tensor) -> Tensor:
-        most = values.new_zeros(len(values), 1 + labels.shape[1])
-        return most.scatter_reduce_(1, owner + 1, values, 'amax').gather(1, owner + 1)
+    top_alignment = _highest_for_its_box(matched_alignment, matched_box, box_count)
+    top_iou = _highest_for_its_box(matched_iou, matched_box, box_count)
+    quality = matched_alignment / top_alignment.clamp_(min=_LEAST_ALIGNMENT) * top_iou
 
-    quality = aligned / most_for_its_box(aligned).clamp_(min=_LEAST) * most_for_its_box(fit)
-    fit = fit.clamp(min=0) if excluded is None else fit.clamp(min=0).masked_fill_(excluded, -1)
-    return Matches(states(anchors, owner, regions, excluded), owner, fit, quality)
+    matched_iou.clamp_(min=0)
+    if excluded is not None:
+        matched_iou.masked_fill_(excluded, -1)
+    state = states_by_centre(anchors, matched_box, regions, excluded)
+    return Matches(state, matched_box, matched_iou, quality)
 
 
-def _candidates(anchors: Anchors, boxes: Tensor, barred: Tensor | None, fall_back: bool) -> Tensor:
+def _candidates(boxes: Tensor, anchors: Anchors, match_every_box: bool) -> Tensor:
     """For (5, B, M, 1) boxes, the (B, M, N) anchors that each may take."""
-    centres = anchors.centres[:, None, None]
-    usable = holds(boxes, centres)
-    if fall_back:
-        distance = (centres - (boxes[:2] + boxes[2:4]) / 2).square_().sum(dim=0)
-        has_none = ~usable.any(dim=2, keepdim=True) & (boxes[4] > 0)
-        usable |= torch.zeros_like(usable).scatter_(2, distance.argmin(2, keepdim=True), has_none)
-    return usable if barred is None else usable & ~barred
+    is_candidate = contains_centres(boxes, anchors)
+    if match_every_box:
+        nearest = squared_distances(boxes, anchors).argmin(dim=2, keepdim=True)
+        has_none = ~is_candidate.any(dim=2, keepdim=True) & (boxes[AREA] > 0)
+        is_candidate |= torch.zeros_like(is_candidate).scatter_(2, nearest, has_none)
+    return is_candidate
+
+
+def _alignment(scores: Tensor, overlaps: Tensor, is_candidate: Tensor) -> Tensor:
+    """Above 0 for a candidate, and 0 for any other anchor. It overwrites `scores`."""
+    alignment = scores.pow_(_SCORE_POWER).mul_(overlaps**_IOU_POWER)
+    alignment.nan_to_num_(0).clamp_(min=_LEAST_ALIGNMENT)
+    return torch.where(is_candidate, alignment, 0)
+
+
+def _update(values: Tensor, new_values: Tensor, where: Tensor) -> None:
+    torch.where(where, new_values, values, out=values)
+
+
+def _highest_for_its_box(values: Tensor, box: Tensor, box_count: int) -> Tensor:
+    """For each of (B, N) anchors, the highest value among the anchors with the same box."""
+    slot = box + 1  # Slot 0 is for NO_BOX.
+    highest = values.new_zeros(len(values), 1 + box_count)
+    highest.scatter_reduce_(1, slot, values, 'amax')
+    return highest.gather(1, slot)

@@ -100,8 +100,3 @@ def _logit_floors(best_logits: Tensor, score_thr: float, top_k: int) -> Tensor:
         last_place = best_logits.topk(top_k, sorted=False).values.amin(dim=1)
         floors = torch.fmax(floors, last_place)
     return floors.clamp(max=_SATURATED_LOGIT) - _LOGIT_SLACK
-
-
-def anchor_rows(maps: Tensor, marked: Tensor) -> Tensor:
-    """The (marked anchors, K) rows of (B, anchors * K, H, W) maps, in MMDetection's order."""
-    return maps.unflatten(1, (marked.shape[3], -1)).permute(0, 3, 4, 1, 2)[marked]

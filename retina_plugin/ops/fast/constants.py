@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 
-@cache  # Never dropped, since a captured step may read it.
+def constant(values: tuple[float, ...], like: Tensor) -> Tensor:
+    """`values` on the device of `like`, in float32 or wider. It is shared: never write to it."""
+    return _cached(values, _wide_dtype(like), like.device)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in float32, unless it is float64 already."""
+    return tensor.to(_wide_dtype(tensor))
+
+
+@cache
 def _cached(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # Or a later training step could not use it.
         return torch.tensor(values, dtype=dtype, device=device)
 
 
-def constant(values: tuple[float, ...], like: Tensor) -> Tensor:
-    """`values` on the device of `like`, in float32 or wider. It is shared: never write to it."""
-    return _cached(values, _wide(like), like.device)
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """The tensor in float32, unless it is float64 already."""
-    return tensor.to(_wide(tensor))
-
-
-def _wide(like: Tensor) -> torch.dtype:
+def _wide_dtype(like: Tensor) -> torch.dtype:
     return torch.float64 if like.dtype == torch.float64 else torch.float32

@@ -5,51 +5,36 @@ are computed together, in blocks that stay in cache. The few object anchors go t
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from retina_plugin.ops.class_targets import ClassTargets, differentiable_gradient
 from retina_plugin.ops.fast.constants import widen
-from retina_plugin.ops.focal import Focal, dense_targets, focal_loss
+from retina_plugin.ops.focal import SMALLEST_GAP, Focal, focal_loss
 
 BLOCK_PER_THREAD = 1 << 16
 _UNSATURATED = 2.0  # Below this logit, 1 - p still has all its digits.
 
 
-def _blocks(outer: int, classes: int, inner: int) -> Iterator[tuple[slice, slice]]:
-    """Cut (outer, classes, inner) along its first two axes into contiguous pieces."""
-    size = BLOCK_PER_THREAD * torch.get_num_threads()
-    class_step = min(classes, max(1, size // inner))
-    outer_step = max(1, size // (classes * inner))
-    for row in range(0, outer, outer_step):
-        for first in range(0, classes, class_step):
-            yield slice(row, row + outer_step), slice(first, first + class_step)
+def blockwise_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
+    """`reference_sum` with no temporary of the logits' size but their gradient."""
+    classes = logits.shape[1]
+    is_object = targets.labels != classes
+    object_index = is_object.nonzero(as_tuple=True)
+    background = replace(targets, weights=targets.weights * ~is_object)
+    needs_grad = logits.requires_grad and torch.is_grad_enabled()
+    with torch.autocast('cpu', enabled=False):
+        background_loss, object_logits = _BackgroundPass.apply(
+            logits.contiguous(), background, focal, object_index, needs_grad
+        )
 
-
-def _background_block(
-    x: Tensor, weight: Tensor, target: float, gamma: float, grad: Tensor | None
-) -> Tensor:
-    """Sum of weight * p^gamma * cross entropy. Its derivative is written to `grad`."""
-    p = x.sigmoid()
-    if x.amax() < _UNSATURATED:  # Nearly always, and it saves an exponential.
-        cross_entropy = p.neg().log1p_().neg_()
-    else:
-        cross_entropy = F.softplus(x, threshold=40)
-    focus = p * p if gamma == 2 else (x - cross_entropy).mul_(gamma).exp_()
-    focus.mul_(weight)
-    if target:
-        cross_entropy.sub_(x, alpha=target)
-    total = torch.dot(focus.view(-1), cross_entropy.view(-1))
-    if grad is not None:
-        # d/dx = weight * p^gamma * (gamma * (1 - p) * cross entropy + p - target)
-        cross_entropy.addcmul_(cross_entropy, p, value=-1)
-        if target:
-            p.sub_(target)
-        torch.add(p.mul_(focus), cross_entropy.mul_(focus), alpha=gamma, out=grad)
-    return total
+    objects = targets.rearranged(lambda values: values[object_index])
+    object_loss = focal_loss(object_logits, objects.dense(classes), focal)
+    return background_loss + (object_loss * objects.weights[:, None]).sum()
 
 
 class _BackgroundPass(torch.autograd.Function):
@@ -63,61 +48,107 @@ class _BackgroundPass(torch.autograd.Function):
     def forward(
         ctx: Any,
         logits: Tensor,
-        weights: Tensor,
-        labelled: Tensor | None,
-        outer: Tensor,
-        inner: Tensor,
-        target: float,
+        background: ClassTargets,
         focal: Focal,
+        object_index: tuple[Tensor, Tensor],
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
-        balance = focal.balance(logits)[1]
-        per_class = len(balance) > 1
-        weights = (weights if per_class else weights * balance)[:, None].to(balance.dtype)
+        _, alpha = focal.balance(logits)
         # Kept wide, so that small gradients survive until a loss scaler has multiplied them.
-        grad = torch.empty(logits.shape, dtype=balance.dtype) if needs_grad else None
+        grad = torch.empty(logits.shape, dtype=alpha.dtype) if needs_grad else None
         totals = []
-        for rows, classes in _blocks(*logits.shape):
-            weight = weights[rows] * balance[classes, None] if per_class else weights[rows]
-            if labelled is not None:
-                images = torch.arange(*rows.indices(len(logits))) // (len(logits) // len(labelled))
-                weight = weight * labelled[images, classes, None]
-            x = widen(logits[rows, classes])
-            out = None if grad is None else grad[rows, classes]
-            totals.append(_background_block(x, weight, target, focal.gamma, out))
-        ctx.save_for_backward(grad, outer, inner)
+        for block, weight in _weighted_blocks(logits.shape, background, alpha):
+            x = widen(logits[block])
+            block_grad = None if grad is None else grad[block]
+            totals.append(_block_loss(x, weight, background.background, focal, block_grad))
+
+        ctx.save_for_backward(logits, grad)
+        ctx.background = background
+        ctx.focal = focal
+        ctx.object_index = object_index
+        outer, inner = object_index
         return torch.stack(totals).sum(), logits[outer, :, inner]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, scale: Tensor, row_grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad, outer, inner = ctx.saved_tensors
-        retained = torch._C._autograd._get_current_graph_task_keep_graph()
-        grad = grad * scale if retained else grad.mul_(scale)
-        grad[outer, :, inner] = row_grad.to(grad.dtype)
-        return grad, None, None, None, None, None, None, None
+    def backward(ctx: Any, loss_grad: Tensor, object_grad: Tensor) -> tuple[Tensor | None, ...]:
+        logits, grad = ctx.saved_tensors
+        if torch.is_grad_enabled():  # With create_graph=True, for a second derivative.
+            grad = differentiable_gradient(logits, ctx.background, ctx.focal, loss_grad).clone()
+        elif torch._C._autograd._get_current_graph_task_keep_graph():  # With retain_graph=True.
+            grad = grad * loss_grad
+        else:
+            grad = grad.mul_(loss_grad)
+        outer, inner = ctx.object_index
+        grad[outer, :, inner] = object_grad.to(grad.dtype)
+        return grad, None, None, None, None
 
 
-def blockwise_sum(
-    logits: Tensor,
-    labels: Tensor,
-    weights: Tensor,
-    scores: Tensor | None,
-    background: float,
-    focal: Focal,
-    labelled: Tensor | None = None,
-) -> Tensor:
-    """`focal_loss_sum` with no temporary of the logits' size but their gradient."""
-    classes = logits.shape[1]
-    is_object = labels != classes
-    where = is_object.nonzero(as_tuple=True)
-    needs_grad = logits.requires_grad and torch.is_grad_enabled()
-    plain = weights * ~is_object
-    with torch.autocast('cpu', enabled=False):
-        total, rows = _BackgroundPass.apply(
-            logits.contiguous(), plain, labelled, *where, background, focal, needs_grad
-        )
-    targets = dense_targets(
-        labels[where], classes, None if scores is None else scores[where], background
-    )
-    return total + (focal_loss(rows, targets, focal) * weights[where][:, None]).sum()
+def _weighted_blocks(
+    shape: torch.Size, targets: ClassTargets, alpha: Tensor
+) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
+    """Each block's index into the logits, and what its elements' losses are multiplied by."""
+    outer = shape[0]
+    alpha_per_class = len(alpha) > 1
+    weights = targets.weights if alpha_per_class else targets.weights * alpha
+    weights = weights[:, None].to(alpha.dtype)
+    for rows, classes in _blocks(*shape):
+        weight = weights[rows]
+        if alpha_per_class:
+            weight = weight * alpha[classes, None]
+        if targets.labelled is not None:
+            rows_per_image = outer // len(targets.labelled)
+            images = torch.arange(rows.start, min(rows.stop, outer)) // rows_per_image
+            weight = weight * targets.labelled[images, classes, None]
+        yield (rows, classes), weight
+
+
+def _blocks(outer: int, classes: int, inner: int) -> Iterator[tuple[slice, slice]]:
+    """Cut (outer, classes, inner) along its first two axes into contiguous pieces."""
+    size = BLOCK_PER_THREAD * torch.get_num_threads()
+    class_step = min(classes, max(1, size // inner))
+    outer_step = max(1, size // (classes * inner))
+    for row in range(0, outer, outer_step):
+        for first_class in range(0, classes, class_step):
+            yield slice(row, row + outer_step), slice(first_class, first_class + class_step)
+
+
+def _block_loss(x: Tensor, weight: Tensor, y: float, focal: Focal, grad: Tensor | None) -> Tensor:
+    """The sum of weight * error^gamma * cross entropy, for logits x and one target y.
+
+    Its gradient is written to `grad`. With factor = weight * error^gamma, that is
+
+        factor * (p - y) + gamma * factor * cross entropy * d log(error) / dx
+
+    The arithmetic is done in place, so that a block stays in cache.
+    """
+    gamma = float(focal.gamma)
+    p = x.sigmoid()
+    softplus = _softplus(x, p)
+    errs_from_target = focal.quality and y > 0  # Otherwise the error is p.
+    if errs_from_target:
+        factor = (p - y).abs_().clamp_(min=SMALLEST_GAP).pow_(gamma)
+    elif gamma == 2:
+        factor = p * p
+    else:
+        log_p = x - softplus
+        factor = log_p.mul_(gamma).exp_()
+    factor.mul_(weight)
+    cross_entropy = softplus.sub_(x, alpha=y) if y else softplus
+    total = torch.dot(factor.view(-1), cross_entropy.view(-1))
+    if grad is None:
+        return total
+
+    # For an error of p, d log(error) / dx is 1 - p. For |p - y| it is p / (p - y) times that.
+    focusing_term = cross_entropy.addcmul_(cross_entropy, p, value=-1)
+    gap = p - y if y else p
+    if errs_from_target:
+        focusing_term.mul_(p).div_(gap).masked_fill_(gap.abs() < SMALLEST_GAP, 0)
+    torch.add(gap.mul_(factor), focusing_term.mul_(factor), alpha=gamma, out=grad)
+    return total
+
+
+def _softplus(x: Tensor, p: Tensor) -> Tensor:
+    """-log(1 - p) for p = sigmoid(x), which is the cross entropy at a target of 0."""
+    if x.amax() < _UNSATURATED:  # Nearly always, and it saves an exponential.
+        return p.neg().log1p_().neg_()
+    return F.softplus(x, threshold=40)

@@ -3,6 +3,8 @@
 The forward launch only reads, and the backward launch recomputes and writes the gradient once,
 already scaled. That moves less memory than storing a gradient and rescaling it, and small fp16
 gradients are rounded only after the loss scale has lifted them.
+
+Triton reads annotations as its own types, so the kernel's other arguments have none.
 """
 
 from typing import Any
@@ -11,25 +13,62 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from retina_plugin.ops.focal import SMALLEST_GAP, Focal, Levels
+from retina_plugin.ops.class_targets import ClassTargets, differentiable_gradient
+from retina_plugin.ops.focal import SMALLEST_GAP, Focal
 
 BLOCK = 1024
 _SMALLEST_GAP = tl.constexpr(SMALLEST_GAP)
 
 
 @triton.jit
-def focal_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types.
+def _anchor_and_class(start, lane, classes, inner):  # type: ignore[no-untyped-def]
+    """Where element `start + lane` of (outer, classes, inner) logits lies.
+
+    Offsets are 64-bit. Dividing the block's start first keeps each lane's divisions 32-bit.
+    """
+    first_row = start // inner  # Among the outer * classes rows.
+    past_row_start = (start % inner).to(tl.int32) + lane
+    past_first_class = (first_row % classes).to(tl.int32) + past_row_start // inner
+    outer_index = first_row // classes + past_first_class // classes
+    anchor = outer_index * inner + past_row_start % inner
+    return anchor, past_first_class % classes
+
+
+@triton.jit
+def _background_terms(x, y, QUALITY: tl.constexpr):  # type: ignore[no-untyped-def]
+    """For the background branch: p, the cross entropy, log(error), and d log(error) / dx."""
+    tail = tl.exp(-tl.abs(x))
+    # log(1 + tail). For a small tail, the series keeps the digits that 1 + tail would lose.
+    series = tail * (1.0 - tail * (0.5 - tail * (1.0 / 3.0 - tail * 0.25)))
+    log1p_tail = tl.where(tail < 0.03, series, tl.log(1.0 + tail))
+    p = tl.where(x >= 0, 1.0, tail) / (1.0 + tail)
+    one_minus_p = tl.where(x >= 0, tail, 1.0) / (1.0 + tail)
+    cross_entropy = tl.maximum(x, 0.0) - y * x + log1p_tail
+
+    log_error = tl.minimum(x, 0.0) - log1p_tail  # log(p)
+    log_error_grad = one_minus_p
+    if QUALITY:
+        is_soft = y > 0
+        is_apart = tl.abs(p - y) > _SMALLEST_GAP
+        gap = tl.where(is_apart, p - y, _SMALLEST_GAP)
+        log_gap_grad = tl.where(is_apart, one_minus_p * p / gap, 0.0)
+        log_error = tl.where(is_soft, tl.log(tl.abs(gap)), log_error)
+        log_error_grad = tl.where(is_soft, log_gap_grad, log_error_grad)
+    return p, cross_entropy, log_error, log_error_grad
+
+
+@triton.jit
+def focal_kernel(  # type: ignore[no-untyped-def]
     logits,
     labels,
     weights,
     scores,
     labelled,
     levels,
-    object_balance,
-    background_balance,
-    scale,
+    object_alpha,
+    background_alpha,
+    loss_grad,
     out,
     count,
     classes,
@@ -49,152 +88,154 @@ def focal_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as
     """Writes each block's loss on each level to `out`, or with BACKWARD, the gradient."""
     start = tl.program_id(0).to(tl.int64) * BLOCK
     lane = tl.arange(0, BLOCK)
-    live = start + lane < count
+    in_range = start + lane < count
+    anchor, class_index = _anchor_and_class(start, lane, classes, inner)
 
-    # Offsets are 64-bit. Dividing the block's start first keeps each lane's divisions 32-bit.
-    row = start // inner
-    along = (start % inner).to(tl.int32) + lane
-    channel = (row % classes).to(tl.int32) + along // inner
-    label = channel % classes
-    anchor = (row // classes + channel // classes) * inner + along % inner
-
-    x = tl.load(logits + start + lane, mask=live, other=0.0).to(tl.float32)
-    own_label = tl.load(labels + anchor, mask=live, other=-1)
-    at_label = own_label == label
+    x = tl.load(logits + start + lane, mask=in_range, other=0.0).to(tl.float32)
+    label = tl.load(labels + anchor, mask=in_range, other=-1)
     if SOFT:
-        y = tl.where(at_label, tl.load(scores + anchor, mask=live, other=0.0), background)
+        score = tl.load(scores + anchor, mask=in_range, other=0.0)
+        y = tl.where(label == class_index, score, background)
     else:
-        y = tl.where(at_label, 1.0, background)
+        y = tl.where(label == class_index, 1.0, background)
     is_object = y > cutoff
     if PER_CLASS:
-        alpha = tl.where(
-            is_object, tl.load(object_balance + label), tl.load(background_balance + label)
-        )
-    else:
-        alpha = tl.where(is_object, tl.load(object_balance), tl.load(background_balance))
+        object_alpha += class_index
+        background_alpha += class_index
+    alpha_t = tl.where(is_object, tl.load(object_alpha), tl.load(background_alpha))
 
-    # Mirroring the object branch (x -> -x, y -> 1 - y) turns it into the background branch.
-    z = tl.where(is_object, -x, x)
+    # Mirroring the object branch turns it into the background branch.
+    x = tl.where(is_object, -x, x)
     y = tl.where(is_object, 1.0 - y, y)
-    small = tl.exp(-tl.abs(z))
-    series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
-    log1p = tl.where(small < 0.03, series, tl.log(1.0 + small))
-    cross_entropy = tl.maximum(z, 0.0) - y * z + log1p
-    p = tl.where(z >= 0, 1.0, small) / (1.0 + small)
-    log_miss = tl.minimum(z, 0.0) - log1p
-    slope = tl.where(z >= 0, small, 1.0) / (1.0 + small)  # Of log_miss, against z.
-    if QUALITY:
-        apart = tl.abs(p - y) > _SMALLEST_GAP
-        gap = tl.where(apart, p - y, _SMALLEST_GAP)
-        log_miss = tl.where(is_object, tl.log(tl.abs(gap)), log_miss)
-        slope = tl.where(is_object, tl.where(apart, slope * p / gap, 0.0), slope)
-    focus = tl.exp(gamma * log_miss) * alpha * tl.load(weights + anchor, mask=live, other=0.0)
+    p, cross_entropy, log_error, log_error_grad = _background_terms(x, y, QUALITY)
+
+    weight = tl.load(weights + anchor, mask=in_range, other=0.0)
+    factor = tl.exp(gamma * log_error) * alpha_t * weight
     if PARTIAL:
-        known = tl.load(labelled + anchor // per_image * classes + label, mask=live, other=0)
-        focus = tl.where((known != 0) | (own_label != classes), focus, 0.0)
+        image = anchor // per_image
+        is_labelled = tl.load(labelled + image * classes + class_index, mask=in_range, other=0) != 0
+        factor = tl.where(is_labelled | (label != classes), factor, 0.0)
 
     level = tl.zeros([BLOCK], tl.int32)
     if LEVELS > 1:
-        level = tl.load(levels + anchor, mask=live, other=0).to(tl.int32)
+        level = tl.load(levels + anchor, mask=in_range, other=0).to(tl.int32)
     if BACKWARD:
-        grad = (focus * slope * cross_entropy * gamma + focus * (p - y)) * tl.load(scale + level)
-        grad = tl.where(is_object, -grad, grad)
-        tl.store(out + start + lane, grad.to(out.dtype.element_ty), mask=live)
+        grad = factor * log_error_grad * cross_entropy * gamma + factor * (p - y)
+        grad *= tl.load(loss_grad + level)
+        grad = tl.where(is_object, -grad, grad)  # Undoes the mirroring.
+        tl.store(out + start + lane, grad.to(out.dtype.element_ty), mask=in_range)
     else:
-        for each in tl.static_range(LEVELS):
-            total = tl.sum(tl.where(level == each, focus * cross_entropy, 0.0))
-            tl.store(out + tl.program_id(0) * LEVELS + each, total)
+        for summed_level in tl.static_range(LEVELS):
+            total = tl.sum(tl.where(level == summed_level, factor * cross_entropy, 0.0))
+            tl.store(out + tl.program_id(0) * LEVELS + summed_level, total)
 
 
-def _output(logits: Tensor, scale: Tensor | None, level_count: int, *_: Any) -> Tensor:
-    if scale is not None:
+def _empty_output(logits: Tensor, loss_grad: Tensor | None, level_count: int, *_: Any) -> Tensor:
+    """Room for the gradient, or with no `loss_grad`, for the (blocks, levels) losses."""
+    if loss_grad is not None:
         return torch.empty_like(logits)
-    return logits.new_empty(triton.cdiv(logits.numel(), BLOCK), level_count, dtype=torch.float32)
+    blocks = triton.cdiv(logits.numel(), BLOCK)
+    return logits.new_empty(blocks, level_count, dtype=torch.float32)
 
 
-# As an operator, the launch is seen by whatever traces or counts a step.
+# As an operator, the launch is seen by whatever traces or counts a step. An operator takes only
+# tensors and numbers, so `_operator_arguments` unpacks the records for it.
 @torch.library.custom_op('retina_plugin::focal_pass', mutates_args=())
 def _launch(
     logits: Tensor,
-    scale: Tensor | None,
+    loss_grad: Tensor | None,
     level_count: int,
     labels: Tensor,
     weights: Tensor,
     scores: Tensor | None,
     labelled: Tensor | None,
     levels: Tensor | None,
-    object_balance: Tensor,
-    background_balance: Tensor,
+    object_alpha: Tensor,
+    background_alpha: Tensor,
     background: float,
     gamma: float,
     cutoff: float,
     quality: bool,
 ) -> Tensor:
-    out = _output(logits, scale, level_count)
-    # An unused pointer still needs a tensor.
-    optional = [weights if each is None else each for each in (scores, labelled, levels)]
+    out = _empty_output(logits, loss_grad, level_count)
+    blocks = triton.cdiv(logits.numel(), BLOCK)
+    images = 1 if labelled is None else len(labelled)
+    unused = weights  # A pointer that the kernel never reads still needs a tensor.
     with torch.cuda.device_of(logits):
-        focal_kernel[(triton.cdiv(logits.numel(), BLOCK),)](
-            logits,
-            labels,
-            weights,
-            *optional,
-            object_balance,
-            background_balance,
-            weights if scale is None else scale,
-            out,
-            logits.numel(),
-            *logits.shape[1:],
-            1 if labelled is None else labels.numel() // len(labelled),
-            background,
-            gamma,
-            cutoff,
-            PER_CLASS=len(object_balance) > 1,
+        focal_kernel[(blocks,)](
+            logits=logits,
+            labels=labels,
+            weights=weights,
+            scores=unused if scores is None else scores,
+            labelled=unused if labelled is None else labelled,
+            levels=unused if levels is None else levels,
+            object_alpha=object_alpha,
+            background_alpha=background_alpha,
+            loss_grad=unused if loss_grad is None else loss_grad,
+            out=out,
+            count=logits.numel(),
+            classes=logits.shape[1],
+            inner=logits.shape[2],
+            per_image=labels.numel() // images,
+            background=background,
+            gamma=gamma,
+            cutoff=cutoff,
+            PER_CLASS=len(object_alpha) > 1,
             SOFT=scores is not None,
             QUALITY=quality,
             PARTIAL=labelled is not None,
             LEVELS=level_count,
-            BACKWARD=scale is not None,
+            BACKWARD=loss_grad is not None,
             BLOCK=BLOCK,
         )
     return out
 
 
-_launch.register_fake(_output)
+_launch.register_fake(_empty_output)
+
+
+def _operator_arguments(targets: ClassTargets, focal: Focal) -> dict[str, Any]:
+    targets = targets.rearranged(Tensor.contiguous)
+    weights = targets.weights.float()
+    object_alpha, background_alpha = focal.balance(weights)
+    return dict(
+        level_count=1 if targets.levels is None else targets.levels.number,
+        labels=targets.labels,
+        weights=weights,
+        scores=None if targets.scores is None else targets.scores.float(),
+        labelled=None if targets.labelled is None else targets.labelled.contiguous(),
+        levels=None if targets.levels is None else targets.levels.of_anchor,
+        object_alpha=object_alpha,
+        background_alpha=background_alpha,
+        background=float(targets.background),
+        gamma=float(focal.gamma),
+        cutoff=float(focal.cutoff),
+        quality=bool(focal.quality),
+    )
 
 
 class _KernelSum(torch.autograd.Function):
+    """Gives the (levels,) summed losses."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, given: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
         ctx.save_for_backward(logits)
-        ctx.given = given
-        return _launch(logits, None, *given).sum(dim=0)
+        ctx.targets = targets
+        ctx.focal = focal
+        ctx.arguments = _operator_arguments(targets, focal)
+        return _launch(logits, None, **ctx.arguments).sum(dim=0)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
-        return _launch(*ctx.saved_tensors, scale.float().contiguous(), *ctx.given), None
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor, None, None]:
+        (logits,) = ctx.saved_tensors
+        if torch.is_grad_enabled():  # With create_graph=True, for a second derivative.
+            grad = differentiable_gradient(logits, ctx.targets, ctx.focal, loss_grad)
+        else:
+            grad = _launch(logits, loss_grad.float().contiguous(), **ctx.arguments)
+        return grad, None, None
 
 
-def kernel_sum(
-    logits: Tensor,
-    labels: Tensor,
-    weights: Tensor,
-    scores: Tensor | None,
-    background: float,
-    focal: Focal,
-    labelled: Tensor | None = None,
-    levels: Levels | None = None,
-) -> Tensor:
-    """`focal_loss_sum` with no host sync, for float32, float16 and bfloat16 logits."""
-    weights, scores = weights.float(), None if scores is None else scores.float()
-    tensors = labels, weights, scores, labelled, None if levels is None else levels.of_anchor
-    given = (
-        1 if levels is None else levels.number,
-        *(None if each is None else each.contiguous() for each in tensors),
-        *focal.balance(weights),
-        *map(float, (background, focal.gamma, focal.cutoff)),
-        bool(focal.quality),
-    )
-    totals = _KernelSum.apply(logits.contiguous(), given)
-    return totals.view(()) if levels is None else totals
+def kernel_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
+    """`reference_sum` with no host sync, for float32, float16 and bfloat16 logits."""
+    totals = _KernelSum.apply(logits.contiguous(), targets, focal)
+    return totals.view(()) if targets.levels is None else totals

@@ -8,74 +8,119 @@ less work is skipped.
 import torch
 from torch import Tensor
 
-from retina_plugin.ops.overlaps import NONE, Overlaps, iou
+from retina_plugin.ops.overlaps import (
+    AREA,
+    BOTTOM_RIGHT,
+    NO_BOX,
+    TOP_LEFT,
+    X1,
+    X2,
+    Y1,
+    Y2,
+    Overlaps,
+    iou,
+)
 
-RUN = 64  # Anchors in a run.
-_BATCH = 1 << 18  # IoUs computed at once.
+RUN_LENGTH = 64
+IOUS_AT_ONCE = 1 << 18
 
 
 def as_runs(anchors: Tensor) -> Tensor:
-    """(5, N) columns as (5, runs, RUN), filled up with copies of the last that match nothing."""
-    filler = anchors[:, -1:].repeat(1, -anchors.shape[1] % RUN)
-    filler[4] = torch.inf
-    return torch.cat([anchors, filler], dim=1).view(5, -1, RUN)
+    """(5, N) columns as (5, runs, RUN_LENGTH), filled up with anchors that match nothing."""
+    missing = -anchors.shape[1] % RUN_LENGTH
+    filler = anchors[:, -1:].repeat(1, missing)
+    filler[AREA] = torch.inf  # That gives an IoU of 0.
+    return torch.cat([anchors, filler], dim=1).view(5, -1, RUN_LENGTH)
 
 
-def hulls(runs: Tensor) -> Tensor:
+def hulls_of(runs: Tensor) -> Tensor:
     """(4, runs) corners of the rectangle around each run."""
-    return torch.cat([runs[:2].amin(dim=2), runs[2:4].amax(dim=2)])
-
-
-def _sweep(runs: Tensor, boxes: Tensor, run: Tensor, box: Tensor) -> tuple[Tensor, Tensor]:
-    """The best IoU of each anchor (runs, RUN) and of each (run, box) pair, sorted by run."""
-    anchor_best = runs.new_zeros(runs.shape[1:])
-    pair_best = runs.new_empty(len(run))
-    touched, counts = run.unique_consecutive(return_counts=True)
-    starts = counts.cumsum(0) - counts
-    # Runs with about as many boxes share a batch, where the shorter lists repeat their last box.
-    counts, order = counts.sort(descending=True)
-    touched, starts, widths = touched[order], starts[order], counts.tolist()
-    done = 0
-    while done < len(widths):
-        batch = slice(done, done + max(1, _BATCH // (widths[done] * RUN)))
-        pairs = starts[batch, None] + torch.arange(widths[done]).minimum(counts[batch, None] - 1)
-        overlap = iou(boxes[:, box[pairs], None], runs.index_select(1, touched[batch])[:, :, None])
-        anchor_best[touched[batch]] = overlap.amax(dim=1)
-        pair_best[pairs] = overlap.amax(dim=2)
-        done = batch.stop
-    return anchor_best, pair_best
+    return torch.cat([runs[TOP_LEFT].amin(dim=2), runs[BOTTOM_RIGHT].amax(dim=2)])
 
 
 def block_overlaps(
-    runs: Tensor, hull: Tensor, boxes: Tensor, object_iou: float, claim_iou: float, ties: bool
+    runs: Tensor,
+    hulls: Tensor,
+    boxes: Tensor,
+    object_iou: float,
+    claim_iou: float,
+    claim_ties: bool,
 ) -> Overlaps:
-    """What `best_overlaps` gives, for the anchors in `runs`, filler included."""
-    x1, y1, x2, y2 = hull[:, :, None]
-    touches = (x1 < boxes[2]) & (x2 > boxes[0]) & (y1 < boxes[3]) & (y2 > boxes[1])
-    run, box = touches.nonzero(as_tuple=True)
-    anchor_best, pair_best = _sweep(runs, boxes, run, box)
-    box_best = boxes.new_zeros(boxes.shape[1]).scatter_reduce_(0, box, pair_best, 'amax')
-    box_best[(box_best <= 0) | (box_best < claim_iou)] = torch.nan  # Equal to no IoU.
+    """What `best_overlaps` gives for (5, M) boxes and the anchors in `runs`, filler included."""
+    pair_run, pair_box = _touching_pairs(hulls, boxes)
+    best_of_anchor, best_of_pair = _best_ious(runs, boxes, pair_run, pair_box)
+    anchor_count = best_of_anchor.numel()
+    box_count = boxes.shape[1]
 
-    # Finding where a maximum lies is slow, so only the pairs that can decide an anchor are
-    # looked at again.
-    count = anchor_best.numel()
-    nearest = torch.full((count,), boxes.shape[1] - 1)
-    claimant = torch.full((count,), NONE)
-    first = torch.full((boxes.shape[1],), count)
-    deciding = ((pair_best >= object_iou) | (pair_best == box_best[box])).nonzero()[:, 0]
-    for pairs in deciding.split(_BATCH // RUN):
-        these_runs, these_boxes = run[pairs], box[pairs]
-        overlap = iou(boxes[:, these_boxes, None], runs.index_select(1, these_runs))
-        wins = (overlap == anchor_best.index_select(0, these_runs)) & (overlap >= object_iou)
-        pair, place = wins.nonzero(as_tuple=True)
-        nearest.scatter_reduce_(0, these_runs[pair] * RUN + place, these_boxes[pair], 'amin')
-        pair, place = (overlap == box_best[these_boxes, None]).nonzero(as_tuple=True)
-        claimed = these_runs[pair] * RUN + place
-        if ties:
-            claimant.scatter_reduce_(0, claimed, these_boxes[pair], 'amax')
+    claimed_iou = boxes.new_zeros(box_count).scatter_reduce_(0, pair_box, best_of_pair, 'amax')
+    claims_nothing = (claimed_iou <= 0) | (claimed_iou < claim_iou)
+    claimed_iou[claims_nothing] = torch.nan  # No IoU is equal to that.
+
+    # Finding where a maximum lies is slow, so only the pairs that can decide an anchor's box are
+    # compared again.
+    can_decide = (best_of_pair >= object_iou) | (best_of_pair == claimed_iou[pair_box])
+    best_box = torch.full((anchor_count,), box_count - 1)
+    claimant = torch.full((anchor_count,), NO_BOX)
+    first_claimed = torch.full((box_count,), anchor_count)  # Used only without `claim_ties`.
+    for pairs in can_decide.nonzero()[:, 0].split(IOUS_AT_ONCE // RUN_LENGTH):
+        run = pair_run[pairs]
+        box = pair_box[pairs]
+        overlap = iou(boxes[:, box, None], runs.index_select(1, run))
+
+        is_best = (overlap == best_of_anchor.index_select(0, run)) & (overlap >= object_iou)
+        anchors, their_boxes = _marked_anchors(is_best, run, box)
+        best_box.scatter_reduce_(0, anchors, their_boxes, 'amin')
+
+        is_claimed = overlap == claimed_iou[box, None]
+        anchors, their_boxes = _marked_anchors(is_claimed, run, box)
+        if claim_ties:
+            claimant.scatter_reduce_(0, anchors, their_boxes, 'amax')
         else:
-            first.scatter_reduce_(0, these_boxes[pair], claimed, 'amin')
-    claiming = (first < count).nonzero()[:, 0]
-    claimant.scatter_reduce_(0, first[claiming], claiming, 'amax')
-    return Overlaps(anchor_best.view(-1), nearest, claimant)
+            first_claimed.scatter_reduce_(0, their_boxes, anchors, 'amin')
+
+    if not claim_ties:
+        claiming_boxes = (first_claimed < anchor_count).nonzero()[:, 0]
+        claimant.scatter_reduce_(0, first_claimed[claiming_boxes], claiming_boxes, 'amax')
+    return Overlaps(best_of_anchor.view(-1), best_box, claimant)
+
+
+def _touching_pairs(hulls: Tensor, boxes: Tensor) -> tuple[Tensor, ...]:
+    """The run and the box of each pair in which the box touches the run's hull, sorted by run."""
+    left, top, right, bottom = hulls[:, :, None]
+    meets_in_x = (left < boxes[X2]) & (right > boxes[X1])
+    meets_in_y = (top < boxes[Y2]) & (bottom > boxes[Y1])
+    return (meets_in_x & meets_in_y).nonzero(as_tuple=True)
+
+
+def _best_ious(
+    runs: Tensor, boxes: Tensor, pair_run: Tensor, pair_box: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The best IoU of each anchor, as (runs, RUN_LENGTH), and of each pair."""
+    best_of_anchor = runs.new_zeros(runs.shape[1:])
+    best_of_pair = runs.new_empty(len(pair_run))
+
+    touched_runs, pair_counts = pair_run.unique_consecutive(return_counts=True)
+    first_pairs = pair_counts.cumsum(0) - pair_counts
+    # Runs with about as many pairs share a batch, in which the shorter lists repeat their last.
+    pair_counts, order = pair_counts.sort(descending=True)
+    touched_runs = touched_runs[order]
+    first_pairs = first_pairs[order]
+
+    start = 0
+    while start < len(touched_runs):
+        most_pairs = int(pair_counts[start])
+        stop = start + max(1, IOUS_AT_ONCE // (most_pairs * RUN_LENGTH))
+        run = touched_runs[start:stop]
+        offsets = torch.minimum(torch.arange(most_pairs), pair_counts[start:stop, None] - 1)
+        pairs = first_pairs[start:stop, None] + offsets  # (runs, most_pairs)
+        overlap = iou(boxes[:, pair_box[pairs], None], runs.index_select(1, run)[:, :, None])
+        best_of_anchor[run] = overlap.amax(dim=1)
+        best_of_pair[pairs] = overlap.amax(dim=2)
+        start = stop
+    return best_of_anchor, best_of_pair
+
+
+def _marked_anchors(marked: Tensor, run: Tensor, box: Tensor) -> tuple[Tensor, Tensor]:
+    """The anchor and the box of each mark in a (pairs, RUN_LENGTH) mask."""
+    pair, place_in_run = marked.nonzero(as_tuple=True)
+    return run[pair] * RUN_LENGTH + place_in_run, box[pair]

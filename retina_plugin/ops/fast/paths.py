@@ -22,8 +22,9 @@ def takes_gpu_path(device: torch.device) -> bool:
 def gpu_path() -> Iterator[None]:
     """Have CPU tensors take the GPU's path, so that it can be checked with no card."""
     global _forced
-    before, _forced = _forced, True
+    was_forced = _forced
+    _forced = True
     try:
         yield
     finally:
-        _forced = before
+        _forced = was_forced

@@ -11,23 +11,6 @@ from torch import Tensor, nn
 CROWDED = 0.25
 
 
-def _dilate(mask: Tensor) -> Tensor:
-    """Grow a (B, H, W) mask by one cell in every direction."""
-    mask = F.pad(mask, (1, 1, 1, 1))
-    mask = mask[:, :-2] | mask[:, 1:-1] | mask[:, 2:]
-    return mask[:, :, :-2] | mask[:, :, 1:-1] | mask[:, :, 2:]
-
-
-def _neighbours(rows: Tensor, held: Tensor, wanted: Tensor) -> Tensor:
-    """(wanted cells, 9 * C) patches, from the (held cells, C) rows that the mask `held` places."""
-    place = torch.full(held.shape, len(rows), device=rows.device)
-    place[held] = torch.arange(len(rows), device=rows.device)
-    # Beyond the edge lies one extra row of zeros: the conv's padding.
-    windows = F.pad(place, (1, 1, 1, 1), value=len(rows)).unfold(1, 3, 1).unfold(2, 3, 1)
-    patches = F.pad(rows, (0, 0, 0, 1)).index_select(0, windows[wanted].view(-1))
-    return patches.view(-1, 9 * rows.shape[1])
-
-
 def sparse_tower(
     convs: Sequence[nn.Conv2d], features: Sequence[Tensor], masks: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -45,24 +28,59 @@ def sparse_tower(
         elsewhere.
     """
     matrices = [conv.weight.permute(0, 2, 3, 1).flatten(1) for conv in convs]
-    outputs = []
-    for x, mask in zip(features, masks):
-        # needed[i] is what layer i reads, and needed[i + 1] is what it must write.
-        needed = [mask]
-        for _ in convs:
-            needed.insert(0, _dilate(needed[0]))
-        # The masks shrink with depth, so the crowded layers are the first ones.
-        dense = sum(int(cells.sum()) > CROWDED * mask.numel() for cells in needed[1:])
-        for layer in range(dense):
-            x = convs[layer](x)
-            x = x.relu_() if layer < len(convs) - 1 else x
-        if dense < len(convs):
-            rows = x.permute(0, 2, 3, 1)[needed[dense]]
-            for layer in range(dense, len(convs)):
-                patches = _neighbours(rows, needed[layer], needed[layer + 1])
-                rows = F.linear(patches, matrices[layer], convs[layer].bias)
-                rows = rows.relu() if layer < len(convs) - 1 else rows
-            x = rows.new_zeros(*mask.shape, rows.shape[1]).index_put_((mask,), rows)
-            x = x.permute(0, 3, 1, 2)
-        outputs.append(x)
-    return outputs
+    return [_run_level(convs, matrices, x, mask) for x, mask in zip(features, masks)]
+
+
+def _run_level(
+    convs: Sequence[nn.Conv2d], matrices: Sequence[Tensor], x: Tensor, mask: Tensor
+) -> Tensor:
+    last_layer = len(convs) - 1
+    # needed[i] is what layer i reads, and needed[i + 1] is what it must write.
+    needed = [mask]
+    for _ in convs:
+        needed.insert(0, _dilate(needed[0]))
+
+    # The masks shrink with depth, so the crowded layers are the first ones.
+    dense_layers = sum(_is_crowded(cells) for cells in needed[1:])
+    for layer in range(dense_layers):
+        x = convs[layer](x)
+        if layer == last_layer:
+            return x
+        x = x.relu_()
+
+    rows = x.permute(0, 2, 3, 1)[needed[dense_layers]]
+    for layer in range(dense_layers, len(convs)):
+        patches = _patches(rows, needed[layer], needed[layer + 1])
+        rows = F.linear(patches, matrices[layer], convs[layer].bias)
+        if layer != last_layer:
+            rows = rows.relu()
+    output = rows.new_zeros(*mask.shape, rows.shape[1])
+    output.index_put_((mask,), rows)
+    return output.permute(0, 3, 1, 2)
+
+
+def _is_crowded(mask: Tensor) -> bool:
+    return int(mask.sum()) > CROWDED * mask.numel()
+
+
+def _dilate(mask: Tensor) -> Tensor:
+    """Grow a (B, H, W) mask by one cell in every direction."""
+    mask = F.pad(mask, (1, 1, 1, 1))
+    mask = mask[:, :-2] | mask[:, 1:-1] | mask[:, 2:]
+    return mask[:, :, :-2] | mask[:, :, 1:-1] | mask[:, :, 2:]
+
+
+def _patches(rows: Tensor, have: Tensor, want: Tensor) -> Tensor:
+    """The (cells, 9 * C) patches around the cells of the mask `want`.
+
+    Args:
+        rows: (cells, C) values of the cells of the mask `have`.
+    """
+    zero_row = len(rows)  # One more row, which stands for the conv's padding.
+    padded_rows = F.pad(rows, (0, 0, 0, 1))
+    row_of_cell = torch.full(have.shape, zero_row, device=rows.device)
+    row_of_cell[have] = torch.arange(len(rows), device=rows.device)
+    row_of_cell = F.pad(row_of_cell, (1, 1, 1, 1), value=zero_row)
+    windows = row_of_cell.unfold(1, 3, 1).unfold(2, 3, 1)  # (B, H, W, 3, 3)
+    patches = padded_rows.index_select(0, windows[want].view(-1))
+    return patches.view(-1, 9 * rows.shape[1])

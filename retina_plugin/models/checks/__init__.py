@@ -1,0 +1,1 @@
+"""Refusing settings and inputs that would give a wrong result, with a message that says why."""

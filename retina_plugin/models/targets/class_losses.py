@@ -1,0 +1,112 @@
+"""The class loss of each pyramid level, and the soft targets that it is given.
+
+`CutoffFocalLoss` runs on a convolution's output as it lies. Any other loss is called on each
+level's rows, as in stock.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from retina_plugin.models.fast.fallback import falls_back, hooks_and_overrides
+from retina_plugin.models.fast.subnets import is_small_batch
+from retina_plugin.models.loss import CutoffFocalLoss, quality_by_default
+from retina_plugin.models.targets.anchor_targets import Targets
+from retina_plugin.models.targets.box_losses import EPS
+from retina_plugin.models.targets.other_losses import loss_on_rows
+from retina_plugin.models.targets.protocol import Head
+from retina_plugin.ops.class_targets import ClassTargets
+from retina_plugin.ops.fast.focal_sum import focal_loss_map_sum
+from retina_plugin.ops.fast.paths import takes_gpu_path
+from retina_plugin.ops.layout import anchor_counts, join_levels
+from retina_plugin.ops.matching import AnchorState
+
+
+def class_targets(head: Head, targets: Targets, ious: Tensor | None) -> ClassTargets:
+    """What the class loss asks of the (B, N) anchors. An ignored one has a weight of 0."""
+    weights = (targets.state != AnchorState.IGNORE).float()
+    object_weight = head.train_cfg.get('pos_weight', -1)
+    if object_weight > 0:
+        weights.masked_fill_(targets.is_object, object_weight)
+    levels = targets.levels.rearranged(lambda of_anchor: of_anchor.expand_as(weights))
+    hard_targets = ClassTargets(targets.labels, weights, labelled=targets.labelled, levels=levels)
+    return with_soft_targets(head, hard_targets, targets.box_scores, ious)
+
+
+def with_soft_targets(
+    head: Head, targets: ClassTargets, box_scores: Tensor | None, ious: Tensor | None
+) -> ClassTargets:
+    """The targets, made as soft as the data and the head ask. With `label_smoothing` s:
+
+    y = box score * IoU * (1 - s) + s / 2    for an object anchor's class
+    y = s / 2                                for everything else
+    """
+    smoothing = head.label_smoothing
+    if box_scores is None and ious is None and not smoothing:
+        return targets
+    scores = torch.ones_like(targets.weights) if ious is None else ious
+    if box_scores is not None:
+        scores = scores * box_scores
+    if smoothing:
+        scores = scores * (1 - smoothing) + smoothing / 2
+    return replace(targets, scores=scores, background=smoothing / 2)
+
+
+def class_loss_obstacles(head: Head) -> Iterator[str]:
+    """Whatever needs `loss_cls` to be called on each level's rows, in words."""
+    loss = head.loss_cls
+    if not isinstance(loss, CutoffFocalLoss):
+        yield f'loss_cls is {type(loss).__name__}'
+    elif not loss.one_pass or loss.reduction != 'mean' or loss.activated:
+        yield 'of the one_pass, reduction or activated of loss_cls'
+    yield from hooks_and_overrides(loss)
+
+
+def class_losses(
+    head: Head, logits: Sequence[Tensor], targets: ClassTargets, normaliser: Tensor
+) -> list[Tensor]:
+    """From each level's map or, for `CutoffFocalLoss` on a GPU, from one that holds them all."""
+    if _takes_levels_at_once(head, logits):
+        return list(_loss_on_map(head, join_levels(logits), targets, normaliser))
+    counts = anchor_counts(logits, head.cls_out_channels)
+    bounds = pairwise(accumulate(counts, initial=0))
+    losses = []
+    for level_logits, (start, stop) in zip(logits, bounds):
+        level_targets = _of_one_level(targets, slice(start, stop))
+        losses.append(level_class_loss(head, level_logits, level_targets, normaliser))
+    return losses
+
+
+def level_class_loss(
+    head: Head, logits: Tensor, targets: ClassTargets, normaliser: Tensor
+) -> Tensor:
+    """The head's `loss_cls` on one level's map."""
+    if not falls_back(head, 'The one-pass class loss', class_loss_obstacles(head)):
+        return _loss_on_map(head, logits, targets, normaliser)
+    if targets.scores is None:
+        return loss_on_rows(head, logits, targets, normaliser)
+    with quality_by_default(head.loss_cls):
+        return loss_on_rows(head, logits, targets, normaliser)
+
+
+def _takes_levels_at_once(head: Head, logits: Sequence[Tensor]) -> bool:
+    """Joining the levels saves launches, and costs a copy of the logits."""
+    if not takes_gpu_path(logits[0].device) or any(class_loss_obstacles(head)):
+        return False
+    is_joined_already = len(logits) == 1
+    return is_joined_already or is_small_batch(head, logits)
+
+
+def _of_one_level(targets: ClassTargets, anchors: slice) -> ClassTargets:
+    return replace(targets, levels=None).rearranged(lambda values: values[:, anchors])
+
+
+def _loss_on_map(head: Head, logits: Tensor, targets: ClassTargets, normaliser: Tensor) -> Tensor:
+    loss = head.loss_cls
+    focal = loss.settings(head.num_classes)
+    if loss.quality is None and targets.scores is not None:
+        focal = replace(focal, quality=True)
+    return focal_loss_map_sum(logits, targets, focal) * (loss.loss_weight / (normaliser + EPS))

@@ -1,0 +1,97 @@
+"""A batch's labels as a few tensors, made in the same few operations for any batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from mmdet.structures.bbox import get_box_tensor
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from retina_plugin.models.checks.tensors import require
+from retina_plugin.models.targets.anchor_cache import Grid
+from retina_plugin.models.targets.protocol import Head
+from retina_plugin.ops.boxes import PaddedBoxes
+from retina_plugin.ops.fast.constants import constant
+
+
+class GroundTruth(NamedTuple):
+    """B images, each padded to M boxes with empty ones."""
+
+    boxes: PaddedBoxes
+    labels: Tensor  # (B, M)
+    scores: Tensor | None  # (B, M), where the data gives scores.
+    regions: PaddedBoxes  # To ignore.
+    off_image: Tensor  # (B, N) bool: the anchors on an image's padding, or over its border.
+    labelled: Tensor | None  # (B, classes) bool, if some image does not label them all.
+
+
+def collate_ground_truth(
+    head: Head,
+    grid: Grid,
+    instances: Sequence[InstanceData],
+    metas: Sequence[dict],
+    ignored: Sequence[InstanceData | None],
+) -> GroundTruth:
+    """Raises a UserError for a label or a score that is out of range."""
+    like = grid.anchors.boxes
+    boxes = _padded_boxes(instances, like)
+    most_boxes = boxes.boxes.shape[1]
+
+    image_labels = [image.labels for image in instances]
+    labels = _stack_padded(image_labels, most_boxes, like=image_labels[0]).long()
+    last_label = head.num_classes - 1
+    require(
+        labels.clamp(0, last_label) == labels,
+        f'A label is outside 0 to {last_label}. Set num_classes to the number in the data.',
+    )
+
+    scores = None
+    if any('scores' in image for image in instances):
+        one = constant((1.0,), like)
+        image_scores = [image.get('scores', one.expand(len(image.labels))) for image in instances]
+        scores = _stack_padded(image_scores, most_boxes, like).float()
+        require(scores.clamp(0, 1) == scores, "A box's score is outside [0, 1].")
+
+    border = head.train_cfg.get('allowed_border', -1)
+    off_image = [head.anchor_cache.padding(grid, meta, head.padding, border) for meta in metas]
+    return GroundTruth(
+        boxes=boxes,
+        labels=labels,
+        scores=scores,
+        regions=_padded_boxes(ignored, like),
+        off_image=torch.stack(off_image),
+        labelled=_labelled_classes(metas, head.num_classes, like),
+    )
+
+
+def _padded_boxes(images: Sequence[InstanceData | None], like: Tensor) -> PaddedBoxes:
+    coordinates = []
+    for image in images:
+        if image is None or 'bboxes' not in image:
+            coordinates.append(like[:0].flatten())
+        else:
+            coordinates.append(get_box_tensor(image.bboxes).flatten())
+    lengths = [len(values) // 4 for values in coordinates]
+    padded = _stack_padded(coordinates, 4 * max(lengths), like)
+    return PaddedBoxes(padded.float().unflatten(1, (-1, 4)), lengths)
+
+
+def _stack_padded(rows: Sequence[Tensor], length: int, like: Tensor) -> Tensor:
+    """(rows, length), with zeros after each row's values. `pad_sequence` would copy row by row."""
+    zeros = like.new_zeros(length)
+    pieces = []
+    for row in rows:
+        pieces += [row, zeros[len(row) :]]
+    return torch.cat(pieces).view(len(rows), length)
+
+
+def _labelled_classes(metas: Sequence[dict], classes: int, like: Tensor) -> Tensor | None:
+    unlabelled_by_image = [set(meta.get('unlabelled_classes', ())) for meta in metas]
+    if not any(unlabelled_by_image):
+        return None
+    rows = []
+    for unlabelled in unlabelled_by_image:
+        is_labelled = tuple(float(label not in unlabelled) for label in range(classes))
+        rows.append(constant(is_labelled, like))
+    return torch.stack(rows).bool()

@@ -1,0 +1,110 @@
+"""Calling any class loss on one level's rows, with the targets in a form that it takes."""
+
+import copy
+from weakref import WeakKeyDictionary
+
+import torch
+from mmdet.models.losses import QualityFocalLoss, VarifocalLoss
+from torch import Tensor, nn
+
+from retina_plugin.errors import UserError
+from retina_plugin.models.loss import CutoffFocalLoss
+from retina_plugin.models.targets.protocol import Head
+from retina_plugin.ops.class_targets import ClassTargets, dense_targets
+from retina_plugin.ops.fast.constants import widen
+from retina_plugin.ops.layout import as_rows
+
+_takes_dense: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+def loss_on_rows(head: Head, logits: Tensor, targets: ClassTargets, normaliser: Tensor) -> Tensor:
+    """The head's `loss_cls` on a (B, anchors * classes, H, W) map, for (B, N) targets."""
+    loss = head.loss_cls
+    classes = head.num_classes
+    rows = widen(as_rows(logits, head.cls_out_channels))
+    labels = targets.labels.flatten()
+    weights = _row_weights(loss, targets, classes)
+
+    if isinstance(loss, QualityFocalLoss):
+        scores = torch.ones_like(weights) if targets.scores is None else targets.scores.flatten()
+        return loss(rows, (labels, scores), weights, avg_factor=normaliser)
+    if targets.scores is None and not isinstance(loss, VarifocalLoss):
+        return loss(rows, labels, weights, avg_factor=normaliser)
+    if head.use_sigmoid_cls and _takes_dense_targets(loss, rows):
+        dense = targets.dense(classes).flatten(0, 1)
+        dense_weights = weights.view(len(rows), -1).expand_as(rows)
+        return loss(rows, dense, dense_weights, avg_factor=normaliser)
+    return _soft_loss_from_labels(head, rows, targets, weights, normaliser)
+
+
+def _row_weights(loss: nn.Module, targets: ClassTargets, classes: int) -> Tensor:
+    """(rows,), or (rows, classes) if some image leaves classes unlabelled."""
+    weights = targets.weights.flatten()
+    if targets.labelled is None:
+        return weights
+    if not isinstance(loss, CutoffFocalLoss):
+        raise UserError(
+            f'{type(loss).__name__} cannot leave out the classes that a data set does not '
+            "label. Use loss_cls type='CutoffFocalLoss'."
+        )
+    return weights[:, None] * targets.counted(classes).flatten(0, 1)
+
+
+def _soft_loss_from_labels(
+    head: Head, rows: Tensor, targets: ClassTargets, weights: Tensor, normaliser: Tensor
+) -> Tensor:
+    """For a loss that takes only labels, an object with target y is two rows.
+
+    One has its label and the weight y, and the other is background with the weight 1 - y. For
+    cross entropy that equals the soft target.
+    """
+    if targets.background:
+        raise UserError(
+            f'{type(head.loss_cls).__name__} takes only integer labels, which cannot hold '
+            'label_smoothing. Remove it, or have the loss take (rows, classes) targets.'
+        )
+    assert targets.scores is not None
+    labels = targets.labels.flatten()
+    is_object = labels < head.num_classes
+    label_share = torch.where(is_object, targets.scores.flatten(), 1)
+    if weights.dim() == 2:
+        label_share = label_share[:, None]
+
+    background_labels = torch.full_like(labels[is_object], head.num_classes)
+    background_weights = (weights * (1 - label_share))[is_object]
+    return head.loss_cls(
+        torch.cat([rows, rows[is_object]]),
+        torch.cat([labels, background_labels]),
+        torch.cat([weights * label_share, background_weights]),
+        avg_factor=normaliser,
+    )
+
+
+def _takes_dense_targets(loss: nn.Module, like: Tensor) -> bool:
+    """Whether it takes one-hot targets, and for them gives what it gives for labels, if anything.
+
+    MMDetection has no interface that says, so a copy of the loss is tried once on a few rows.
+    """
+    if type(loss) is CutoffFocalLoss or isinstance(loss, VarifocalLoss):
+        return True
+    if loss not in _takes_dense:
+        classes = like.shape[1]
+        labels = torch.arange(classes + 2, device=like.device).clamp(max=classes)
+        logits = torch.linspace(-3, 1, len(labels) * classes).view(-1, classes).to(like)
+        from_labels = _trial_loss(loss, logits, labels)
+        from_dense = _trial_loss(loss, logits, dense_targets(labels, classes))
+        if from_dense is None or from_labels is None:
+            _takes_dense[loss] = from_dense is not None
+        else:
+            _takes_dense[loss] = torch.allclose(from_dense, from_labels, rtol=1e-3)
+    return _takes_dense[loss]
+
+
+def _trial_loss(loss: nn.Module, logits: Tensor, target: Tensor) -> Tensor | None:
+    """The summed loss, or None if it can't take such a target."""
+    try:
+        trial = copy.deepcopy(loss)  # Some losses keep running statistics.
+        weights = torch.ones_like(target, dtype=logits.dtype)
+        return trial.forward(logits, target, weights, avg_factor=logits.new_ones(())).sum()
+    except Exception:  # The user's own code may raise anything.
+        return None
