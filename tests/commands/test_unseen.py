@@ -9,8 +9,13 @@ import torch
 from helpers.datasets import csv_text, write
 from helpers.engine import Mishap, average_precisions, read
 from helpers.scenes import HELD_BY_NAME, export, numbers_of, scene
+from PIL import Image, ImageOps
 
 import retina_plugin as rp
+from retina_plugin.data.images import fingerprints
+from retina_plugin.data.labels import records
+from retina_plugin.data.labels.loading import load_data
+from retina_plugin.messages import points
 from retina_plugin.progress import progress
 
 ONE = dict(epochs=1, cfg_options={'train_cfg.val_interval': 1})
@@ -59,7 +64,7 @@ def test_what_was_trained_on_is_left_out_of_any_export(first, file, tmp_path):
 
 def test_the_record_is_small_and_has_no_names(first):
     content = read(first[0].model)
-    assert content['format_version'] == 4 and len(content['seen']) < 10 * 72
+    assert len(content['seen']) < 10 * 170
     assert b'a_0.png' not in first[0].model.read_bytes()
 
 
@@ -73,6 +78,7 @@ def test_a_bar_shows_while_the_starting_model_is_scored(project, first, tmp_path
         return bars[-1]
 
     monkeypatch.setattr('retina_plugin.engine.hooks.progress.progress', noted)
+    monkeypatch.setattr('retina_plugin.engine.hooks.progress.is_watched', lambda stream: True)
     rp.train(project.config, load_from=run.model, data=data, work_dir=tmp_path, **ONE)
     assert [bar.desc for bar in bars[:2]] == ['Validating', 'Training']
     assert bars[0].n == bars[0].total
@@ -93,14 +99,11 @@ def test_rounds_of_corrections_share_their_validation_images(project, first, tmp
     assert scored_on(before) == scored_on(now) == held
     assert_same_scores(second.start, before.metrics)
     assert_same_scores(second.metrics, now.metrics)
-    assert f'Starting model, on the same images: AP {before.metrics["coco/bbox_mAP"]:.3f}' in str(
-        second
-    )
+    start = points(before.metrics['coco/bbox_mAP'])
+    assert f'Starting model, on the same images: AP {start}' in str(second)
     assert f'--corrections {fixes}' in str(second)
     assert str(fixes) in (second.work_dir / 'ours.py').read_text()
     assert rp.train(project.config, resume=True, **where).start == second.start
-    with pytest.raises(rp.UserError, match='was trained with --corrections'):
-        rp.train(project.config, resume=True, **where | dict(corrections=None))
 
     # A grandchild that never met the first run's training images still knows them.
     other = export(tmp_path / 'other', range(30, 35), labels={30: [('fox', 5, 5, 50, 50)]})
@@ -139,26 +142,62 @@ def test_resuming_on_other_validation_data_reports_the_files_true_score(
 def test_a_picture_in_both_splits_is_not_trained_on(project, tmp_path):
     export(tmp_path / 'data', range(6), file='train.csv')
     data = export(tmp_path / 'data', [5, 6], 'copy', 0.75, '.jpg', 'val.csv')
-    for file, old, new in (
-        ('train.csv', 'a_4.png', 'x.rf.a_4.png'),
-        ('val.csv', 'copy_6.jpg', 'x.rf.b_6.jpg'),
-    ):
-        (data / old).rename(data / new)  # Roboflow's names for two augmented copies of a photo.
-        write(data / file, (data / file).read_text().replace(old, new))
     run = rp.train(project.config, data=data, work_dir=tmp_path / 'run', **ONE)
-    assert trained_on() == [*range(4)]
+    assert trained_on() == [*range(5)]
+    assert 'Left 1 image out of training' in str(run)
     assert scored_on(rp.evaluate(run.model, data=data, work_dir=tmp_path / 'scores')) == [5, 6]
+
+
+def test_no_step_waits_and_a_copy_that_turns_up_later_is_not_scored(project, tmp_path, monkeypatch):
+    export(tmp_path / 'data', range(6), file='train.csv')
+    other_boxes = {5: [('owl', 70, 50, 74, 54)]}
+    data = export(tmp_path / 'data', [5, 6, 7], 'copy', 0.75, '.jpg', 'val.csv', other_boxes)
+    steps_done = []
+    decode = fingerprints._cells
+
+    def noting(*args):
+        steps_done.append(len(Mishap.seen))
+        return decode(*args)
+
+    monkeypatch.setattr(fingerprints, '_cells', noting)
+    Mishap.seen = []
+    where = dict(data=data, work_dir=tmp_path / 'run')
+    run = rp.train(project.config, **where, **ONE)
+    assert steps_done == [len(Mishap.seen)] * 9 and trained_on() == [*range(6)]
+    assert 'Left 1 image out of validation' in str(run)
+    assert numbers_of(Mishap.runner.val_dataloader.dataset.records.images.path) == [6, 7]
+    scored = rp.evaluate(run.model, data=data, work_dir=tmp_path / 'scores')
+    assert scored_on(scored) == [6, 7]
+    assert_same_scores(run.metrics, scored.metrics)
+
+    fingerprints._by_stamp.clear()  # As in a new process.
+    rp.train(project.config, **where, epochs=2, resume=True)
+    assert len(steps_done) == 9 and not list(run.work_dir.glob('model_step_*'))
+
+
+def test_large_data_with_no_split_resumes_on_the_same_images(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, 'SMALL', 5)
+    data = export(tmp_path / 'data', range(10))
+    held = numbers_of(load_data(data).splits['val'].images.path)
+    rows = (data / 'boxes.csv').read_text()
+    export(data, held[:1], 'z', 0.75, labels={held[0]: []})
+    write(data / 'boxes.csv', rows + (data / 'boxes.csv').read_text())
+    where = dict(data=data, work_dir=tmp_path / 'run')
+    assert 'Left 1 image out of validation' in str(rp.train(project.config, **where, **ONE))
+    before = Mishap.runner.train_dataloader.dataset.records.images.path
+    rp.train(project.config, **where, epochs=2, resume=True)
+    assert Mishap.runner.train_dataloader.dataset.records.images.path.tolist() == before.tolist()
+    assert numbers_of(Mishap.runner.val_dataloader.dataset.records.images.path) == held[1:]
 
 
 def test_roboflows_copies_of_a_training_photo_are_not_scored(first, tmp_path):
     run, _, held = first
     learned = min(set(range(10)) - set(held))
-    export(data := tmp_path / 'data', [learned], 'x.rf.a', file='train.csv')
+    data = export(tmp_path / 'data', [learned], 'x.rf.a', file='train.csv')
     export(data, [held[0]], 'y.rf.a', file='val.csv')
-    export(data, [20], 'x.rf.b', file='test.csv')  # So changed that only its name gives it away.
-    rows = (data / 'test.csv').read_text()
-    export(data, [21], 'y.rf.b', file='test.csv')
-    write(data / 'test.csv', rows + (data / 'test.csv').read_text())
+    export(data, [learned, 21], 'x.rf.b', file='test.csv')  # Another photo had that name too.
+    mirrored = data / f'x.rf.b_{learned}.png'
+    ImageOps.mirror(Image.open(mirrored)).save(mirrored)
     scored = rp.evaluate(run.model, data=data, work_dir=tmp_path / 'scores')
     assert scored_on(scored) == [21] and 'Left out 1 of the 2 images' in str(scored)
 

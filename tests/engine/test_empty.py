@@ -53,12 +53,10 @@ def test_the_ap_is_that_of_the_labelled_images_alone(project, trained, tmp_path)
 
 
 @pytest.mark.parametrize('step', [6, 2 * STEPS])
-def test_a_stopped_run_carries_on_exactly(project, empty, trained, tmp_path, step, capsys):
+def test_a_stopped_run_carries_on_exactly(project, empty, trained, tmp_path, step):
     assert project.train(tmp_path, *empty, *mishap('SIGTERM', step)) == 143
-    assert project.train(tmp_path, '--resume') != 0
-    assert 'was trained with --empty' in capsys.readouterr().err
     workers = [f'train_dataloader.num_workers={int(step == 6)}']
-    assert project.train(tmp_path, *empty, '--resume', *workers) == 0
+    assert project.train(tmp_path, '--resume', *workers) == 0
     assert Mishap.seen == trained[1][step:]
     assert_same_state(tmp_path / 'epoch_3.pth', trained[0] / 'epoch_3.pth')
     assert (tmp_path / 'metrics.json').read_text() == (trained[0] / 'metrics.json').read_text()

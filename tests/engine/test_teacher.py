@@ -53,11 +53,9 @@ def test_the_students_file_is_like_any_other(taught, unbroken):
     assert b'teacher' not in (taught / 'model.pth').read_bytes().lower()
 
 
-def test_a_stopped_run_carries_on_exactly(project, teacher, taught, tmp_path, capsys):
+def test_a_stopped_run_carries_on_exactly(project, teacher, taught, tmp_path):
     assert project.train(tmp_path, *teacher, '--seed', 4, *mishap('SIGTERM', 6)) == 143
-    assert project.train(tmp_path, '--resume') == 1
-    assert 'was trained with --teacher' in capsys.readouterr().err
-    assert project.train(tmp_path, *teacher, '--resume') == 0
+    assert project.train(tmp_path, '--resume') == 0
     assert_same_state(tmp_path / 'epoch_3.pth', taught / 'epoch_3.pth')
 
 

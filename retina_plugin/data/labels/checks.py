@@ -8,9 +8,8 @@ import numpy as np
 from mmengine.logging import print_log
 
 from retina_plugin.data.labels.findings import Findings, Severity
-from retina_plugin.data.labels.holding_out import roboflow_source
-from retina_plugin.data.labels.records import Kind
-from retina_plugin.data.labels.splits import DataSet, real_paths
+from retina_plugin.data.labels.records import Kind, real_paths
+from retina_plugin.data.labels.splits import DataSet
 from retina_plugin.errors import UserError
 
 _LOST = ('missing_image', 'damaged_image')
@@ -50,11 +49,6 @@ def examine(data: DataSet, splits: Sequence[str], unscored: Collection[str] = ()
         shared = sorted(files[first] & files[second])
         examples = (f'{path} is also in {first}' for path in shared)
         findings.add_many('shared_image', second, len(shared), examples)
-        sources = {roboflow_source(path): path for path in sorted(files[first])}
-        for path in sorted(files[second] - files[first]):
-            if (source := roboflow_source(path)) and source in sources:
-                example = f'{path} is from the same photo as {sources[source]} in {first}'
-                findings.add('shared_image', second, example)
     return findings
 
 

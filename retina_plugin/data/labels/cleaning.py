@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from retina_plugin.data.images.reading import ImageFile, read_all
 from retina_plugin.data.labels.findings import Findings
 from retina_plugin.data.labels.records import Kind, Split
 from retina_plugin.errors import UserError
-from retina_plugin.progress import in_threads
 from retina_plugin.runtime.images.decoders import read_header
 from retina_plugin.runtime.images.values import DamagedImage, Size
 
@@ -100,21 +100,22 @@ def _in_unit_square(split: Split) -> np.ndarray:
 def _open(split: Split, which: np.ndarray, name: str, findings: Findings) -> Split:
     """Give the chosen images their files' sizes, and leave out those that can't be read."""
     images = split.images
-    size, keep = images.size.copy(), np.ones(len(split), bool)
-    rows = np.flatnonzero(which).tolist()
-    jobs = list(zip(images.path[rows], map(tuple, size[rows].tolist())))
-    # Threads hide the wait on a network disk.
-    looks = in_threads(f'Opening {name} images', lambda job: _look_at(*job), jobs, 8)
-    for (real, notes), row in zip(looks, rows):
-        size[row], keep[row] = real, any(real)
+    size = images.size.copy()
+    keep = np.ones(len(split), bool)
+    rows = np.flatnonzero(which)
+    looks = read_all(f'Opening {name} images', _look_at, split.files(rows))
+    for (real, notes), row in zip(looks, rows.tolist()):
+        size[row] = real
+        keep[row] = any(real)
         for kind, example in notes:
             findings.add(kind, name, example)
     images = replace(images, size=size, opened=images.opened | which)
     return replace(split, images=images).keep_images(keep)
 
 
-def _look_at(path: str, declared: Size) -> tuple[Size, list[tuple[str, str]]]:
+def _look_at(file: ImageFile) -> tuple[Size, list[tuple[str, str]]]:
     """The image's size, or zeros, and findings."""
+    path, declared = file
     try:
         header = read_header(path)
     except DamagedImage as error:

@@ -5,20 +5,16 @@ from functools import reduce
 
 import numpy as np
 
-from retina_plugin.data.images.sketches import keys_of, nearest, unlikeness
+from retina_plugin.data.labels.copies import all_copies
 from retina_plugin.data.labels.findings import Findings
 from retina_plugin.data.labels.layout import ALL
-from retina_plugin.data.labels.records import Boxes, Split, followed_by, stacked
-from retina_plugin.data.labels.splits import real_paths
-
-_CANDIDATES = 4  # Frames of a video can be too alike for their sketches to tell apart.
+from retina_plugin.data.labels.records import Boxes, Split, followed_by, real_paths, stacked
 
 
 def corrected(splits: dict[str, Split], fixes: Split, findings: Findings) -> dict[str, Split]:
     """Joined `splits` with the labels of `fixes`, whose other images are added to training."""
     every = reduce(followed_by, splits.values())
-    fix_of = _same_pictures(every, fixes)
-    new = ~np.isin(keys_of(fixes.sketches), keys_of(fixes.sketches[list(fix_of.values())]))
+    fix_of, new = _same_pictures(every, fixes)
     findings.add_many('added_image', 'train', new.sum(), fixes.images.path[new])
     result = {}
     for name, split in splits.items():
@@ -32,33 +28,20 @@ def corrected(splits: dict[str, Split], fixes: Split, findings: Findings) -> dic
     return result
 
 
-def _same_pictures(ours: Split, fixes: Split) -> dict[str, int]:
-    """The row of `fixes` for each of our files that it holds, under any name or size."""
-    paths, fixed = real_paths(ours), real_paths(fixes)
-    row_of = {path: row for row, path in enumerate(fixed)}
-    fix_of = {path: row_of[path] for path in paths if path in row_of}
-    others = np.flatnonzero([path not in fix_of for path in fixed])
-    if not len(others):
-        return fix_of
-    keys = keys_of(ours.sketches)
-    distinct = np.unique(keys, return_index=True)[1]
-    _, near = nearest(fixes.sketches[others], ours.sketches[distinct], _CANDIDATES)
-
-    def file(split: Split, row: int) -> tuple[str, tuple[int, int]]:
-        return split.images.path[row], tuple(split.images.size[row].tolist())
-
-    pairs = sorted(
-        (unlikeness(*file(ours, row), *file(fixes, fix)), fix, row)
-        for fix, places in zip(others.tolist(), near)
-        for row in distinct[places[places >= 0]].tolist()
-    )
-    chosen: dict[bytes, int] = {}
-    used = set()
-    for gap, fix, row in pairs:
-        if gap <= 1 and fix not in used and keys[row] not in chosen and paths[row] not in fix_of:
-            chosen[keys[row]] = fix
-            used.add(fix)
-    return {path: chosen[key] for path, key in zip(paths, keys) if key in chosen} | fix_of
+def _same_pictures(ours: Split, fixes: Split) -> tuple[dict[str, int], np.ndarray]:
+    """The row of `fixes` for each of our files that it has a copy of, and a mask of the rest."""
+    paths = real_paths(ours)
+    fixed_paths = real_paths(fixes)
+    row_of = {path: row for row, path in enumerate(fixed_paths)}
+    by_path = {path: row_of[path] for path in paths if path in row_of}
+    new = np.array([path not in by_path for path in fixed_paths], bool)
+    if not new.any():
+        return by_path, new
+    pairs = all_copies(fixes.keep_images(new), ours, relabelled=True)
+    rows = np.flatnonzero(new)[pairs[:, 0]]
+    new[rows] = False
+    by_pixels = {paths[image]: row for row, image in zip(rows.tolist(), pairs[:, 1].tolist())}
+    return by_pixels | by_path, new
 
 
 def _relabelled(split: Split, rows: np.ndarray, fixes: Split) -> Split:

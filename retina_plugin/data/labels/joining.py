@@ -12,8 +12,8 @@ from retina_plugin.data.labels.corrections import corrected
 from retina_plugin.data.labels.findings import Findings
 from retina_plugin.data.labels.layout import ALL
 from retina_plugin.data.labels.options import DataOptions
-from retina_plugin.data.labels.records import Boxes, Images, Split, stacked
-from retina_plugin.data.labels.splits import ORDER, DataSet, real_paths
+from retina_plugin.data.labels.records import Boxes, Images, Split, real_paths, stacked
+from retina_plugin.data.labels.splits import ORDER, DataSet
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,18 @@
 """The one record type that every format is read into: a table of images and a table of boxes."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
-from functools import cached_property
-from typing import TypeVar
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
-from retina_plugin.data.images.sketches import sketches_of
+from retina_plugin.data.images.fingerprints import fingerprints_of
+from retina_plugin.data.images.reading import ImageFile, image_files
 
+SMALL = 2000  # Images. Decoding a split of so many keeps nobody waiting for long.
 _T = TypeVar('_T', 'Images', 'Boxes')
 
 
@@ -61,20 +64,30 @@ class Split:
     def __len__(self) -> int:
         return len(self.images.path)
 
+    def __deepcopy__(self, memo: Any) -> 'Split':
+        return self  # It never changes, and MMEngine copies a dataset's config several times.
+
     @cached_property
     def starts(self) -> np.ndarray:
         """(N + 1,) image i owns the boxes from `starts[i]` up to `starts[i + 1]`."""
         return np.searchsorted(self.boxes.image, np.arange(len(self) + 1))
 
     @cached_property
-    def sketches(self) -> np.ndarray:
-        """What each image is known by, whatever its name. The first use reads every file."""
-        return sketches_of(self.images.path, self.images.size)
+    def fingerprints(self) -> np.ndarray:
+        """What each image is known by, whatever its name. The first use decodes every file."""
+        return fingerprints_of(self.files())
+
+    @property
+    def is_small(self) -> bool:
+        return len(self) <= SMALL
 
     @property
     def has_objects(self) -> np.ndarray:
         """(N,) which images have a box that is to be found."""
         return self.count_by_image(self.boxes.kind == Kind.OBJECT) > 0
+
+    def files(self, rows: np.ndarray | slice = slice(None)) -> list[ImageFile]:
+        return image_files(self.images.path[rows], self.images.size[rows])
 
     def rows_of(self, image: int) -> slice:
         return slice(self.starts[image], self.starts[image + 1])
@@ -106,6 +119,24 @@ class Split:
             f'{self.images.source[image]}, {self.place_name} {self.boxes.place[row]}: '
             f'({corners}) on {self.images.path[image]}'
         )
+
+
+def plain_split(paths: Sequence[str], sizes: Any, boxes: Sequence[Sequence[Any]] = ()) -> Split:
+    """Images of these widths and heights. `boxes` has a list of xyxy for each, with no classes."""
+    files = np.array(paths, object)
+    size = np.array(sizes, np.int64).reshape(-1, 2)
+    images = Images(files, files, np.arange(len(files)), size, np.ones(len(files), bool))
+    owners = np.repeat(np.arange(len(boxes)), np.array([len(own) for own in boxes], np.int64))
+    xyxy = np.array([box for own in boxes for box in own], float).reshape(-1, 4)
+    zeros = np.zeros(len(owners), np.int64)
+    return Split(images, Boxes(owners, xyxy, zeros, zeros + 1.0, zeros, zeros, zeros), 'object')
+
+
+def real_paths(split: Split) -> list[str]:
+    """The images' paths, spelt so that two routes to one folder give the same text."""
+    real_folder = cache(lambda folder: os.path.join(os.path.realpath(folder), ''))
+    parts = (path.rpartition(os.sep) for path in split.images.path)
+    return [real_folder(folder + slash) + name for folder, slash, name in parts]
 
 
 def stacked(tables: Sequence[_T]) -> dict[str, np.ndarray]:

@@ -1,9 +1,7 @@
 """A checked data set and its splits, with a seeded validation split where it has none."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -115,10 +113,3 @@ def _is_named_for_scoring(path: Path) -> bool:
     # People keep all their work in a folder called dev.
     folder = folder if len(words(folder)) == 1 and words(folder) != ['dev'] else ''
     return split_named(folder, stem) in ('val', 'test')
-
-
-def real_paths(split: Split) -> list[str]:
-    """The images' paths, spelt so that two routes to one folder give the same text."""
-    real_folder = cache(os.path.realpath)
-    parts = map(os.path.split, split.images.path)
-    return [os.path.join(real_folder(folder), name) for folder, name in parts]

@@ -4,12 +4,10 @@ from itertools import combinations
 
 import numpy as np
 
-from retina_plugin.data.images.sketches import twins
+from retina_plugin.data.labels.copies import leaks
 from retina_plugin.data.labels.findings import Findings
-from retina_plugin.data.labels.holding_out import roboflow_source
 from retina_plugin.data.labels.loading import DataSet
-from retina_plugin.data.labels.records import Kind, Split
-from retina_plugin.data.labels.splits import real_paths
+from retina_plugin.data.labels.records import Kind, Split, real_paths
 from retina_plugin.errors import UserError
 from retina_plugin.progress import in_threads
 from retina_plugin.runtime.images.input import Input
@@ -46,8 +44,8 @@ def note_crowded_images(split: Split, name: str, max_per_img: int, findings: Fin
 def note_copied_images(data: DataSet, findings: Findings, reading: Input | None = None) -> None:
     """Decode every image, and note those that show the same picture as one in another split.
 
-    Those that their names give away are a quick check. An image that can't be decoded is an
-    error, as it would stop training.
+    One file in two splits is a quick check. An image that can't be decoded is an error, as it
+    would stop training.
     """
     # A 'test' that is not given is another name for all the images.
     names = ('train', 'val', 'test') if 'test' in data.given else ('train', 'val')
@@ -56,10 +54,10 @@ def note_copied_images(data: DataSet, findings: Findings, reading: Input | None 
         _note_undecodable(split, name, reading, findings)
     for (first, theirs), (second, ours) in combinations(splits.items(), 2):
         listed = set(real_paths(theirs))
-        photos = set(map(roboflow_source, listed)) - {None}
-        for path, twin in zip(real_paths(ours), twins(ours.sketches, theirs.sketches)):
-            if twin >= 0 and path not in listed and roboflow_source(path) not in photos:
-                example = f'{path} is a copy of {theirs.images.path[twin]} in {first}'
+        paths = real_paths(ours)
+        for row, original in dict(leaks(ours, theirs).tolist()).items():
+            if paths[row] not in listed:
+                example = f'{paths[row]} is a copy of {theirs.images.path[original]} in {first}'
                 findings.add('shared_image', second, example)
 
 

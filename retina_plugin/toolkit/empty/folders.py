@@ -7,21 +7,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
 
-from retina_plugin.data.images.sketches import keys_of, nearest, twins, unlikeness
-from retina_plugin.data.labels.holding_out import VALIDATION_SHARE, hold_out
+from retina_plugin.data.images.fingerprints import sketch_keys
+from retina_plugin.data.images.reading import ImageFile, read_all
+from retina_plugin.data.labels.copies import all_copies, mask_of
+from retina_plugin.data.labels.holding_out import hold_out, scenes_of
 from retina_plugin.data.labels.layout import is_image
-from retina_plugin.data.labels.records import Boxes, Images, Split
+from retina_plugin.data.labels.records import Split, plain_split
 from retina_plugin.errors import UserError
-from retina_plugin.progress import in_threads
 from retina_plugin.runtime.images.decoders import read_header
 from retina_plugin.runtime.images.values import DamagedImage, Size
 from retina_plugin.runtime.inputs import walk
 
 _SAMPLED_BYTES = 4096
-_NEIGHBOURS = 8
 
 
 def read_empty(folders: Sequence[str], most: int | None = None) -> tuple[Split, list[str]]:
@@ -34,28 +32,26 @@ def read_empty(folders: Sequence[str], most: int | None = None) -> tuple[Split, 
         UserError: A folder has no image that can be read.
     """
     listed = [_images_in(folder) for folder in folders]
-    paths = list({os.path.realpath(path): path for each in listed for path in each}.values())
+    paths = list({os.path.realpath(path): path for path in itertools.chain(*listed)}.values())
     said = []
     if most is not None and len(paths) > most:
         said.append(f'{most:,} of the {len(paths):,} empty images are used, to keep the run short.')
-        once = set(paths)
-        drawn = (sorted(once.intersection(each), key=_draw) for each in listed)
-        paths = sorted([*filter(None, itertools.chain(*itertools.zip_longest(*drawn)))][:most])
-    sizes, problems = zip(*in_threads('Opening empty images', _size_of, paths, 8))
-    split = unboxed(paths, sizes)
-    if damaged := [*filter(None, problems)]:
-        if len(damaged) == len(paths):
-            raise UserError(f'None of the empty images can be read. {damaged[0]}')
+        paths = _evenly_from(listed, set(paths), most)
+    files = [ImageFile(path, (0, 0)) for path in paths]
+    sizes, problems = zip(*read_all('Opening empty images', _size_of, files))
+    damaged = [problem for problem in problems if problem]
+    if len(damaged) == len(paths):
+        raise UserError(f'None of the empty images can be read. {damaged[0]}')
+    if damaged:
         said.append(f'Left out {len(damaged):,} empty images that cannot be read. {damaged[0]}')
+    split = plain_split(paths, sizes)
     return split.keep_images(split.images.size[:, 0] > 0), said
 
 
-def unboxed(paths: Sequence[str], sizes: Sequence[Size] | np.ndarray) -> Split:
-    """Images of these widths and heights, with no boxes."""
-    files, none, whole = np.array(paths, object), np.empty(0), np.empty(0, np.int64)
-    size = np.array(sizes, np.int64).reshape(-1, 2)
-    images = Images(files, files, np.arange(len(files)), size, np.ones(len(files), bool))
-    return Split(images, Boxes(whole, np.empty((0, 4)), whole, none, whole, none, none), 'line')
+def _evenly_from(folders: list[list[str]], usable: set[str], most: int) -> list[str]:
+    drawn = [sorted(usable.intersection(paths), key=_draw) for paths in folders]
+    in_turn = itertools.chain(*itertools.zip_longest(*drawn))
+    return sorted([path for path in in_turn if path][:most])
 
 
 def _images_in(folder: str) -> list[str]:
@@ -81,9 +77,9 @@ def _draw(path: str) -> tuple[bytes, str]:
         return b'', path
 
 
-def _size_of(path: str) -> tuple[Size, str | None]:
+def _size_of(file: ImageFile) -> tuple[Size, str | None]:
     try:
-        return read_header(path).size_for((0, 0)), None
+        return read_header(file.path).size_for(file.size), None
     except DamagedImage as error:
         return (0, 0), str(error)
 
@@ -95,64 +91,73 @@ def with_boxes(split: Split) -> Split:
 
 def without_labelled(empty: Split, boxed: Iterable[Split]) -> tuple[Split, list[str]]:
     """Leave out, and name, the images that are among those of `boxed`."""
-    same = [(row, each.images.path[at]) for each in boxed for row, at in copies_in(empty, each)]
-    if not same:
+    originals = {
+        row: split.images.path[original]
+        for split in boxed
+        for row, original in copies_in(empty, split).tolist()
+    }
+    if not originals:
         return empty, []
-    rows = dict(same)
-    names = ''.join(f'\n  {empty.images.path[row]} is {rows[row]}' for row in sorted(rows)[:10])
-    said = f'Left out {len(rows):,} of the empty images, as they have boxes in the labelled data:'
+    rows = sorted(originals)
+    names = ''.join(f'\n  {empty.images.path[row]} is {originals[row]}' for row in rows[:10])
     if len(rows) == len(empty):
         raise UserError(f'Every image given as --empty has boxes in the labelled data:{names}')
-    return empty.keep_images(~np.isin(np.arange(len(empty)), [*rows])), [said + names]
+    said = f'Left out {len(rows):,} of the empty images, as they have boxes in the labelled data:'
+    return empty.keep_images(~mask_of(np.array(rows), empty)), [said + names]
 
 
-def copies_in(ours: Split, theirs: Split) -> list[tuple[int, int]]:
-    """Pairs of rows with the same picture. A fixed camera's frame with an animal in it differs."""
+def copies_in(empty: Split, other: Split) -> np.ndarray:
+    """(P, 2) rows with the same picture. A fixed camera's frame with an animal in it differs.
 
-    def file(split: Split, row: int) -> tuple[str, Size]:
-        return split.images.path[row], tuple(split.images.size[row].tolist())
+    So that no step waits, a large split has only those images decoded that share a name or a
+    length in bytes with one of the other's.
+    """
+    ours = _suspects(empty, other)
+    theirs = _suspects(other, empty)
+    pairs = all_copies(empty.keep_images(ours), other.keep_images(theirs))
+    return np.column_stack([np.flatnonzero(ours)[pairs[:, 0]], np.flatnonzero(theirs)[pairs[:, 1]]])
 
-    found = twins(ours.sketches, theirs.sketches)
-    pairs = [(row, at) for row, at in enumerate(found.tolist()) if at >= 0]
-    return [(row, at) for row, at in pairs if unlikeness(*file(ours, row), *file(theirs, at)) <= 1]
+
+def _suspects(split: Split, other: Split) -> np.ndarray:
+    if split.is_small:
+        return np.ones(len(split), bool)
+    known = {sign for file in other.files() for sign in _signs(file)}
+    return np.array([not known.isdisjoint(_signs(file)) for file in split.files()], bool)
+
+
+def _signs(file: ImageFile) -> tuple[str, tuple]:
+    length = os.path.getsize(file.path) if os.path.isfile(file.path) else None
+    return Path(file.path).stem, (file.size, length)
+
+
+def content_keys(empty: Split) -> np.ndarray:
+    """(N,) bytes that follow each image's content, in no order that means anything."""
+    if empty.is_small:
+        return sketch_keys(empty.fingerprints)
+    return np.array([_draw(path)[0] for path in empty.images.path], 'S32')
 
 
 def split_empty(
     empty: Split, trained: np.ndarray, costs: np.ndarray, most: float
 ) -> tuple[Split, Split]:
-    """The images to train on, and the fifth that is held out. Like frames stay together.
+    """The images to train on, and the fifth that is held out. Look-alikes stay together.
 
     Args:
         trained: As `Seen.trained`. What a model has met stays on the side where it was.
         costs: (N,) what it takes to score each image.
         most: What the held-out ones may cost in all, unless the first alone costs more.
     """
-    by_content = np.argsort(keys_of(empty.sketches), kind='stable')
-    scenes = _scenes(empty.sketches[by_content])[np.argsort(by_content)]
-    leads = np.zeros(len(empty), bool)
-    leads[by_content[np.unique(scenes[by_content], return_index=True)[1]]] = True
-    chosen = scenes[leads][hold_out(empty.keep_images(leads), ['any'])]
-    order = by_content[np.argsort(scenes[by_content], kind='stable')]
+    scenes = scenes_of(empty)
+    ranks = np.argsort(np.argsort(content_keys(empty), kind='stable'))
+    scene_ranks = np.full(scenes.max() + 1, len(empty))
+    np.minimum.at(scene_ranks, scenes, ranks)
+    order = np.lexsort([ranks, scene_ranks[scenes]])
 
     def affordable(wanted: np.ndarray) -> np.ndarray:
         rows = order[wanted[order]]
         fits = np.cumsum(costs[rows]) <= max(most, costs[rows[:1]].sum())
-        return np.isin(np.arange(len(empty)), rows[fits])
+        return mask_of(rows[fits], empty)
 
-    apart = np.isin(scenes, scenes[affordable(np.isin(scenes, chosen))])
+    apart = np.isin(scenes, scenes[affordable(hold_out(empty, ['any']))])
     apart = (apart | (trained == 0)) & (trained <= 0)
     return empty.keep_images(~apart), empty.keep_images(affordable(apart))
-
-
-def _scenes(sketches: np.ndarray) -> np.ndarray:
-    """(N,) the first row of each one's chain of near-identical frames.
-
-    A chain that is too long to hold out, as a fixed camera's is, counts as single frames.
-    """
-    count = len(sketches)
-    near = nearest(sketches, sketches, _NEIGHBOURS)[1]
-    rows, ranks = np.nonzero(near >= 0)
-    links = coo_matrix((np.ones(len(rows)), (rows, near[rows, ranks])), (count, count))
-    chains = connected_components(links, directed=False)[1]
-    _, first, lengths = np.unique(chains, return_index=True, return_counts=True)
-    return np.where(lengths[chains] > VALIDATION_SHARE * count, np.arange(count), first[chains])

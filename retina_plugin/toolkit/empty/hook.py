@@ -14,10 +14,11 @@ from torch.utils.data import Subset
 
 from retina_plugin.config.input import input_of
 from retina_plugin.config.lookup import datasets_of, dicts_in, type_name, unshared
-from retina_plugin.data.labels.records import Split
+from retina_plugin.data.labels.copies import mask_of
+from retina_plugin.data.labels.records import Split, plain_split
 from retina_plugin.data.labels.seen import Seen
 from retina_plugin.data.samples.tiled import TiledDataset
-from retina_plugin.data.samples.unseen import files_of
+from retina_plugin.data.samples.unseen import images_of
 from retina_plugin.engine.data_checks import classes_of
 from retina_plugin.engine.extension import RunExtension
 from retina_plugin.engine.hooks.buffers import share_buffers
@@ -28,10 +29,10 @@ from retina_plugin.evaluation.false_alarms import FalseAlarms
 from retina_plugin.evaluation.metric import retina_metrics
 from retina_plugin.runtime.tiles import tile_windows
 from retina_plugin.toolkit.empty.folders import (
+    content_keys,
     copies_in,
     read_empty,
     split_empty,
-    unboxed,
     without_labelled,
 )
 from retina_plugin.toolkit.empty.hard_places import HARD_PLACES, HardPlaces
@@ -83,8 +84,12 @@ class EmptyImagesHook(RunExtension):
         if not all(isinstance(each, int | float) and 0 <= each < math.inf for each in numbers):
             raise UserError('EmptyImagesHook takes no number under 0, and `most` from 1 up.')
         self.folders = [folders] if isinstance(folders, str) else list(folders)
-        self.share, self.survey, self.footage, self.most = share, survey, footage, most
-        self.trained = self.held = unboxed([], [])
+        self.share = share
+        self.survey = survey
+        self.footage = footage
+        self.most = most
+        self.trained = plain_split([], [])
+        self.held = plain_split([], [])
 
     def before_run(self, runner: Runner) -> None:
         if not isinstance(runner.optim_wrapper, BaseOptimWrapper):  # It only scores.
@@ -102,7 +107,7 @@ class EmptyImagesHook(RunExtension):
         self._surveyed = Views(self._dataset(self.trained, to_score, True), windows)
         held = self._dataset(self.held, to_score, True)
         self._held = TiledDataset(held, self._tile) if self._tile else held
-        content = self.trained.sketches.tobytes() + self.trained.images.size.tobytes()
+        content = content_keys(self.trained).tobytes() + self.trained.images.size.tobytes()
         self.places = HardPlaces(len(views), hashlib.sha256(content).hexdigest())
 
         self._period = steps = len(loop.dataloader)
@@ -124,8 +129,11 @@ class EmptyImagesHook(RunExtension):
         val = runner.val_dataloader.dataset if runner.val_loop else None
         most = self.most or max(_POOL, _POOL_A_SAMPLE * len(labelled))
         empty, unread = read_empty(self.folders, most)
+        # Training and validation usually have the same data behind them.
         boxed = {
-            id(each.images.path): each for one in (labelled, val) for each in boxed_behind(one)
+            tuple(split.images.path): split
+            for dataset in (labelled, val)
+            for split in boxed_behind(dataset)
         }
         empty, clashes = without_labelled(empty, boxed.values())
         for sentence in unread + clashes:
@@ -133,13 +141,14 @@ class EmptyImagesHook(RunExtension):
         self.trained = empty
         if not hasattr(val, 'get_data_info'):
             return
-        scored = unboxed(*files_of(val))
-        theirs = [row for row, _ in copies_in(empty, scored)]  # Backgrounds of validation's own.
-        self.trained = empty = empty.keep_images(~np.isin(np.arange(len(empty)), theirs))
+        scored = images_of(val)
+        backgrounds = mask_of(copies_in(empty, scored)[:, 0], empty)  # Validation's own.
+        empty = self.trained = empty.keep_images(~backgrounds)
         if len(empty) and retina_metrics(runner.val_evaluator):
-            costs, usual = (np.array([*map(len, self._windows(each))]) for each in (empty, scored))
+            costs = np.array([len(windows) for windows in self._windows(empty)])
+            usual = sum(len(windows) for windows in self._windows(scored))
             before = getattr(runner, 'seen', Seen()).trained(empty)
-            self.trained, self.held = split_empty(empty, before, costs, max(_HELD, usual.sum()))
+            self.trained, self.held = split_empty(empty, before, costs, max(_HELD, usual))
         if not len(self.trained):
             raise UserError(
                 'Every image given as --empty is one that the model is validated on, so none is '
@@ -156,14 +165,13 @@ class EmptyImagesHook(RunExtension):
             records=records, pipeline=pipeline, test_mode=test_mode, metainfo=metainfo
         )
 
-    def pictures(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """As `unseen.pictures_in`: sketches, and how much of each is trained on."""
-        yield self.trained.sketches, np.ones(len(self.trained))
-        yield self.held.sketches, np.zeros(len(self.held))
+    def pictures(self) -> Iterator[tuple[Split, np.ndarray]]:
+        yield self.trained, np.ones(len(self.trained))
+        yield self.held, np.zeros(len(self.held))
 
     def marks(self) -> list[bytes]:
-        """All that the thresholds depend on here."""
-        return [repr(self.footage).encode() + each.tobytes() for each in self.held.sketches]
+        footage = repr(self.footage).encode()
+        return [footage + sketch.tobytes() for sketch in self.held.fingerprints['sketch']]
 
     def _picks(self, step: int) -> list[Pick]:
         count = int((step + 1) * self._rate) - int(step * self._rate)

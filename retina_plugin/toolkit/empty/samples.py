@@ -9,9 +9,9 @@ from retina_plugin.data.labels.records import Split
 from retina_plugin.data.samples.augment import AIM
 from retina_plugin.data.samples.dataset import RetinaDataset
 from retina_plugin.data.samples.tiled import LargeImage
-from retina_plugin.data.samples.unseen import files_of
+from retina_plugin.data.samples.unseen import images_of
 from retina_plugin.errors import UserError
-from retina_plugin.toolkit.empty.folders import unboxed, with_boxes
+from retina_plugin.toolkit.empty.folders import with_boxes
 
 
 class EmptyDataset(RetinaDataset):
@@ -75,5 +75,4 @@ def boxed_behind(dataset: Any) -> Iterator[Split]:
     elif hasattr(dataset, 'records'):
         yield from map(with_boxes, dataset.read()[0].splits.values())
     elif hasattr(dataset, 'get_data_info'):
-        has_box = [bool(dataset.get_data_info(row).get('instances')) for row in range(len(dataset))]
-        yield unboxed(*files_of(dataset)).keep_images(np.array(has_box, bool))
+        yield with_boxes(images_of(dataset))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from retina_plugin.data.images.fingerprints import remember
 from retina_plugin.data.labels.findings import printable
 from retina_plugin.data.labels.records import Split
 from retina_plugin.data.labels.seen import Seen
@@ -27,9 +28,11 @@ def unseen_empty(
     Raises:
         UserError: None is left.
     """
+    remember(seen.fingerprints)
     empty, unread = read_empty(folders)
     empty, clashes = without_labelled(empty, boxed)
-    trained, said = seen.trained(empty), unread + clashes
+    trained = seen.trained(empty)
+    said = unread + clashes
     if (trained > 0).all():
         raise UserError(
             f'The model trained on every image of {" and ".join(folders)}, so a count of false '

@@ -23,7 +23,6 @@ from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import ModelFile, load_model
 from retina_plugin.models.extra import distillation
 
-TAUGHT = 'has_teacher'  # In the message hub, and so in checkpoints.
 _NAMES_SHOWN = 20
 
 
@@ -81,7 +80,7 @@ class TeacherHook(RunExtension):
         """What the teacher has trained on, its student learns from too."""
         if self.file.seen is None and runner.resumed_from:
             return seen  # An older teacher's split, by names, is in the run's own record by now.
-        return seen.with_teacher(Seen.of_text(self.file.seen))
+        return seen.joined(Seen.of_text(self.file.seen))
 
     def check(self, runner: Any) -> None:
         """Refuse a teacher that does not suit, before the run has changed any file."""
@@ -120,7 +119,6 @@ class TeacherHook(RunExtension):
             self.check(runner)
         ways = ['features'] * self._by_features + ['scores and boxes'] * self._by_outputs
         runner.logger.info(f'Learning from the teacher {self.checkpoint}: its {", ".join(ways)}.')
-        runner.message_hub.update_info(TAUGHT, True)
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         # Only for the step, so that validation and copies of the model meet no hook.

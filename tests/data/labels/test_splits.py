@@ -3,12 +3,12 @@
 import shutil
 
 import numpy as np
-from helpers.datasets import TRAIN, csv_text, found, write, write_csv, write_images
+from helpers.datasets import TRAIN, csv_text, found, write, write_images
 from helpers.scenes import HELD_BY_NAME, export, numbers_of
 
-from retina_plugin.data.labels.checks import examine
 from retina_plugin.data.labels.loading import load_data
-from retina_plugin.data.labels.seen import Seen, splits_for
+from retina_plugin.data.labels.seen import Seen
+from retina_plugin.data.labels.sides import splits_for
 
 
 def held(splits):
@@ -16,9 +16,10 @@ def held(splits):
 
 
 def after(seen, splits):
-    for name, share in (('train', 1), ('val', 0)):
-        seen = seen.after(splits[name].sketches, np.full(len(splits[name]), share))
-    return Seen.of_text(seen.as_text())
+    parts = [
+        (splits[name], np.full(len(splits[name]), name == 'train')) for name in ('train', 'val')
+    ]
+    return Seen.of_text(seen.joined(Seen.of(parts)).as_text())
 
 
 def test_the_fifth_survives_another_export_and_has_each_class(tmp_path):
@@ -42,16 +43,26 @@ def test_as_data_grows_each_picture_keeps_its_side(tmp_path):
         assert held(splits_for(data, seen, False, False)) == before
 
 
-def test_an_export_that_deals_the_splits_afresh_is_put_back(tmp_path):
+def test_a_split_that_the_user_gave_stands(tmp_path):
     def dealt(name, val):
         export(tmp_path / name, sorted(set(range(10)) - set(val)), name, file='train.csv')
         return load_data(export(tmp_path / name, val, name, file='val.csv'))
 
     seen = after(Seen(), dealt('a', [0, 1, 2]).splits)
     splits = splits_for(dealt('b', [2, 5, 11]), seen, True, False)
-    assert held(splits) == [0, 1, 2, 11]
-    assert numbers_of(splits['train'].images.path) == [*range(3, 10)]
-    assert held(splits_for(dealt('c', [2, 11]), seen, True, False)) == [2, 11]  # A user's choice.
+    assert held(splits) == [2, 5, 11]
+    assert seen.trained(splits['val']).tolist() == [0, 1, -1]  # So 5 is not scored.
+    assert numbers_of(splits['train'].images.path) == [0, 1, 3, 4, 6, 7, 8, 9]
+
+
+def test_with_no_validation_nothing_is_held_out(tmp_path):
+    sets = (
+        export(tmp_path / 'a', range(10)),
+        export(tmp_path / 'b', range(10, 20), file='train.csv'),
+    )
+    for data, count in ((sets[0], 10), (sets[1], 10), (sets, 20)):
+        splits = load_data(data, hold_out=False).splits
+        assert len(splits['train']) == count and 'val' not in splits
 
 
 def test_a_validation_split_that_repeats_training_is_as_good_as_none(tmp_path):
@@ -73,15 +84,6 @@ def test_a_validation_split_of_everything_keeps_only_what_is_not_trained_on(tmp_
 def test_an_older_model_keeps_its_split_by_name(tmp_path):
     splits = splits_for(load_data(export(tmp_path, range(20))), Seen.of_text(None), False, False)
     assert held(splits) == HELD_BY_NAME
-
-
-def test_roboflows_copies_in_two_splits_are_named(tmp_path):
-    names = dict(train=['a_jpg.rf.01', 'b_jpg.rf.02', 'c'], val=['a_jpg.rf.03', 'd_jpg.rf.04'])
-    write_csv(tmp_path, {split: dict.fromkeys(some, TRAIN['b']) for split, some in names.items()})
-    assert found(examine(load_data(tmp_path), ['train', 'val']), 'shared_image') == (
-        f'{tmp_path}/images/a_jpg.rf.03.jpg is from the same photo as '
-        f'{tmp_path}/images/a_jpg.rf.01.jpg in train'
-    )
 
 
 def test_a_second_folder_of_images_beside_the_data_is_named(tmp_path):

@@ -7,8 +7,9 @@ from helpers.scenes import scene
 from PIL import Image
 from scipy.fft import dctn
 
-from retina_plugin.data.images import sketches
-from retina_plugin.data.images.sketches import sketches_of, twins
+from retina_plugin.data.images import fingerprints
+from retina_plugin.data.labels.records import plain_split
+from retina_plugin.data.labels.seen import Seen
 from retina_plugin.runtime.images import tiff
 
 
@@ -17,7 +18,12 @@ def saved(folder, images, suffix='.png', **options):
     for at, image in enumerate(images):
         image.save(folder / f'{at}{suffix}', **options)
     paths = [str(folder / f'{at}{suffix}') for at in range(len(images))]
-    return sketches_of(paths, np.zeros((len(paths), 2), int))
+    return plain_split(paths, [image.size for image in images])
+
+
+def twins(ours, theirs):
+    """The row of `theirs` that a model's record of it takes each of `ours` for, or -1."""
+    return Seen.of([(theirs, np.arange(len(theirs)))]).trained(ours)
 
 
 def test_a_sketch_stays_what_stored_models_hold(tmp_path):
@@ -25,7 +31,9 @@ def test_a_sketch_stays_what_stored_models_hold(tmp_path):
     grey = np.asarray(image) @ [0.299, 0.587, 0.114]
     waves = dctn(grey.reshape(32, 3, 32, 4).mean(axis=(1, 3)), norm='ortho')[:5, :5].ravel() / 32
     expected = [waves[0] / 8, *waves[1:24]]
-    np.testing.assert_allclose(saved(tmp_path / 'a', [image])[0], expected, atol=0.02)
+    np.testing.assert_allclose(
+        saved(tmp_path / 'a', [image]).fingerprints['sketch'][0], expected, atol=0.02
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,30 +53,32 @@ def test_a_photo_is_the_same_once_its_exif_turn_is_applied(tmp_path):
     image, exif = scene(0)[0], Image.Exif()
     exif[0x0112] = 6
     tagged = saved(tmp_path / 'a', [image.transpose(Image.ROTATE_90)], '.jpg', exif=exif)
+    tagged = plain_split(tagged.images.path, [image.size])
     assert twins(tagged, saved(tmp_path / 'b', [scene(1)[0], image])).tolist() == [1]
 
 
 @pytest.mark.parametrize('known', [range(20), range(0, 40, 10), range(0, 40, 2)])
 def test_a_videos_other_frames_are_not_copies(tmp_path, known):
     frames = saved(tmp_path / 'a', [scene(0, shift)[0] for shift in range(40)])
-    assert (twins(np.delete(frames, known, axis=0), frames[known]) == -1).all()
+    is_known = np.isin(range(40), known)
+    assert (twins(frames.keep_images(~is_known), frames.keep_images(is_known)) == -1).all()
 
 
 def test_blank_and_missing_pictures_are_copies_of_nothing(tmp_path):
     blank = saved(tmp_path / 'a', [Image.new('RGB', (40, 40), 'grey')])
-    missing = sketches_of([str(tmp_path / 'none.jpg')], np.zeros((1, 2), int))
-    both = np.concatenate([blank, missing])
+    both = plain_split([*blank.images.path, str(tmp_path / 'none.jpg')], [(40, 40)] * 2)
     assert twins(both, both).tolist() == [-1, -1]
 
 
 def test_a_huge_tiff_is_known_by_a_small_part_of_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(sketches, '_READ_WHOLE', 10**6)
-    monkeypatch.setattr(sketches, '_PATCHES', 6)
+    monkeypatch.setattr(fingerprints, 'READ_WHOLE', 10**6)
+    monkeypatch.setattr(fingerprints, '_PATCHES', 6)
     read, whole = [], tiff.Tiff.read
     monkeypatch.setattr(tiff.Tiff, 'read', lambda self, at: read.append(at) or whole(self, at))
     for name, number, how in (('a', 0, None), ('b', 0, 'zlib'), ('c', 1, None)):
         values = np.asarray(scene(number)[0].convert('L').resize((1600, 1200)), np.uint16) * 16
         tifffile.imwrite(tmp_path / f'{name}.tif', values, tile=(64, 64), compression=how)
-    found = sketches_of([str(tmp_path / f'{name}.tif') for name in 'abc'], np.zeros((3, 2), int))
-    assert twins(found[1:], found[:1]).tolist() == [0, -1]
+    paths = [str(tmp_path / f'{name}.tif') for name in 'abc']
+    known = plain_split(paths[:1], [(1600, 1200)])
+    assert twins(plain_split(paths[1:], [(1600, 1200)] * 2), known).tolist() == [0, -1]
     assert sum((x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in read) < 0.1 * 3 * 1600 * 1200
