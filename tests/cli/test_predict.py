@@ -1,6 +1,7 @@
 import csv
 import os
 import shutil
+import threading
 import weakref
 from math import ceil
 
@@ -15,6 +16,7 @@ from retina_plugin.commands.cli import main
 from retina_plugin.data.labels.loading import load_data
 from retina_plugin.data.samples.dataset import RetinaDataset
 from retina_plugin.toolkit.predict import reading
+from retina_plugin.toolkit.predict.journal import Journal
 from retina_plugin.toolkit.predict.pictures import folder_names
 from retina_plugin.toolkit.predict.torch_network import TorchNetwork
 
@@ -262,6 +264,31 @@ def test_only_a_few_images_are_held_in_memory(tmp_path, predict, monkeypatch):
     assert predict(tmp_path / 'in', '--batch-size', 2) == 0
     most_images, most_backdrops = np.max(held, axis=0)
     assert len(held) == 30 and most_images == 0 and most_backdrops <= 9
+
+
+def test_images_are_read_and_saved_while_the_network_runs(tmp_path, predict, monkeypatch):
+    for number in range(3):
+        save_picture(tmp_path / 'in' / f'{number}.jpg')
+    last_is_read, first_is_saved = threading.Event(), threading.Event()
+    events = iter([last_is_read, first_is_saved, first_is_saved])
+
+    def open_raster(path, *args, real=reading.open_raster):
+        if path.endswith('2.jpg'):
+            last_is_read.set()
+        return real(path, *args)
+
+    def add(*args, real=Journal.add):
+        real(*args)
+        first_is_saved.set()
+
+    def network(*args, real=TorchNetwork.__call__):
+        assert next(events).wait(30)
+        return real(*args)
+
+    monkeypatch.setattr(reading, 'open_raster', open_raster)
+    monkeypatch.setattr(Journal, 'add', add)
+    monkeypatch.setattr(TorchNetwork, '__call__', network)
+    assert predict(tmp_path / 'in', '--batch-size', 1) == 0
 
 
 @pytest.mark.parametrize(('flags', 'width'), [([], 1600), (['--tile', 1600], 3200)])

@@ -80,7 +80,7 @@ def geojson_writer(
         discount: Is given the class of each detection that was joined to another image's.
     """
     on_maps: dict[Input, Detections] = {}
-    left_out = []
+    left_out: list[str] = []
 
     def write(prediction: Prediction) -> None:
         if prediction.source in places:

@@ -6,6 +6,7 @@ the tables are written from the journal, and all of it replaces the earlier outp
 
 import itertools
 import json
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -129,6 +130,8 @@ class Job:
         if is_resumed and self._is_live:
             warn("A camera's job can't go on, so --resume only finishes its files.")
             return None
+        if is_resumed:
+            print(f'Resuming after {self._done()}.', file=sys.stderr)
         reader, saver = self._reader_and_saver()
         tiles = TileJournal(self._path / TILES, self._detector)
         track = self._wanted.track
@@ -173,15 +176,18 @@ class Job:
             self._tables.write(self._journal, self._path)
 
     def _say_what_is_kept(self) -> None:
-        has_frames = any(source.has_frames for source in self._sources)
-        count = sum(1 for _ in self._journal.input_numbers())
-        done = counted(count, 'frame' if has_frames else 'image')
-        if not count:
-            done = "some of a large image's tiles"
         warn(
-            f'Stopped after {done}. What was done is kept in {self._path}. To go on, give the '
-            'same command with --resume.'
+            f'Stopped after {self._done()}. What was done is kept in {self._path}. To go on, give '
+            'the same command with --resume.'
         )
+
+    def _done(self) -> str:
+        """Such as '1,200 images'."""
+        count = sum(1 for _ in self._journal.input_numbers())
+        if not count and (self._path / TILES).exists():
+            return "some of a large image's tiles"
+        has_frames = any(source.has_frames for source in self._sources)
+        return counted(count, 'frame' if has_frames else 'image')
 
     def _finish(self, read: Sequence[str | None]) -> Summary:
         """Write the tables and the labels, and move everything into place."""

@@ -28,7 +28,9 @@ def read_frames(path: str, step: int = 1) -> Iterator[tuple[Frame, np.ndarray]]:
         BrokenVideo: After the last frame, if some were damaged or the file is cut short.
         UserError: No frame can be read, or PyAV is not installed.
     """
-    av, damage, matrix = require('av', 'Video'), Damage(path), None
+    av = require('av', 'Video')
+    damage = Damage(path)
+    matrix = None
     # Before 19, PyAV refuses a file whose tags are not UTF-8 unless it is told not to.
     lenient = dict(metadata_errors='replace') if int(av.__version__.split('.')[0]) < 19 else {}
     try:
@@ -72,7 +74,8 @@ def video_writer(
     path: Path, size: tuple[int, int]
 ) -> Iterator[Callable[[Image.Image, Frame], None]]:
     """H.264 in MP4, in which each picture keeps its time. An odd side grows by one pixel."""
-    av, last = require('av', 'Video'), -1
+    av = require('av', 'Video')
+    last = -1
     width, height = (side + side % 2 for side in size)  # Browsers need colour at half size.
     # FFmpeg opens the file by name, since it reads it back to put the index first.
     with (
@@ -94,14 +97,19 @@ def video_writer(
 
         def write(picture: Image.Image, frame: Frame) -> None:
             nonlocal last, duration
-            pixels = np.asarray(picture.resize(size))  # A stream may change size on the way.
-            pixels = np.pad(pixels, [(0, height - size[1]), (0, width - size[0]), (0, 0)], 'edge')
+            if picture.size != size:  # A stream may change size on the way.
+                picture = picture.resize(size)
+            pixels = np.asarray(picture)
+            if (width, height) != size:
+                extra = [(0, height - size[1]), (0, width - size[0]), (0, 0)]
+                pixels = np.pad(pixels, extra, 'edge')
             shown = av.VideoFrame.from_ndarray(pixels, 'rgb24')
             shown = shown.reformat(
                 format='yuv420p', dst_colorspace='itu709', dst_color_range='MPEG'
             )
             shown.pts = last = max(round((frame.time or 0) / _TICK), last + 1)
-            shown.time_base, duration = _TICK, round(frame.duration / _TICK)
+            shown.time_base = _TICK
+            duration = round(frame.duration / _TICK)
             mux(shown)
 
         yield write
