@@ -22,11 +22,12 @@ _EDGE = 0.02  # A box is taken as cut within this share of a tile's size from it
 
 def merge(tiles: Sequence[Boxes], windows: np.ndarray) -> Boxes:
     """One box for each object and class, best first, in the image's pixels, from each tile's."""
-    owner = np.repeat(np.arange(len(tiles)), [len(each) for each in tiles])
-    columns = zip(*((each.boxes, each.scores, each.labels) for each in tiles))
+    owner = np.repeat(np.arange(len(tiles)), [len(tile) for tile in tiles])
+    columns = zip(*((tile.boxes, tile.scores, tile.labels) for tile in tiles))
     boxes, scores, labels = map(np.concatenate, columns)
     boxes = boxes + windows[owner][:, [0, 1, 0, 1]]
-    links, interiors = _links(Boxes(boxes, scores, labels), owner, windows), _interiors(windows)
+    links = _links(Boxes(boxes, scores, labels), owner, windows)
+    interiors = _interiors(windows)
     whole = _within(boxes, interiors[owner])
     kept = np.ones(len(boxes), bool)
     for group in map(np.array, groups(links, owner, np.flatnonzero(~whole))):
@@ -34,14 +35,16 @@ def merge(tiles: Sequence[Boxes], windows: np.ndarray) -> Boxes:
         # Parts that were taken for different classes each get all of the object.
         extent = np.r_[boxes[group, :2].min(axis=0), boxes[group, 2:].max(axis=0)]
         for label in set(labels[group].tolist()):
-            rows, box = group[labels[group] == label], extent
+            rows = group[labels[group] == label]
+            box = extent
             if whole[rows].any():
                 rows = rows[whole[rows]]
                 box = np.average(boxes[rows], axis=0, weights=scores[rows])
             elif np.delete(_within(extent, interiors), owner[rows]).any():
                 continue  # Another tile had all of this in view, and found no such object.
             leader = rows[scores[rows].argmax()]
-            boxes[leader], kept[leader] = box, True
+            boxes[leader] = box
+            kept[leader] = True
     rows = np.flatnonzero(kept)
     merged = Boxes(boxes.astype(np.float32), scores, labels, capped=any(t.capped for t in tiles))
     return merged.select(rows[np.argsort(-scores[rows], kind='stable')])
@@ -61,7 +64,8 @@ def best_class_only(found: Boxes, iou: float, hiding: np.ndarray | None = None) 
     Args:
         hiding: (N,) bool, the only boxes that can hide another.
     """
-    labels, kept = found.labels, np.ones(len(found), bool)
+    labels = found.labels
+    kept = np.ones(len(found), bool)
     if iou >= 1 or len(np.unique(labels)) < 2:
         return kept
     rows = np.flatnonzero(kept if hiding is None else hiding)
@@ -127,15 +131,15 @@ def _links(found: Boxes, owner: np.ndarray, windows: np.ndarray) -> list[list[in
     """Pairs of rows, from two tiles, that may be one object: those of a class, then the surest."""
     starts = np.searchsorted(owner, np.arange(len(windows) + 1))
     rows = [np.arange(*ends) for ends in itertools.pairwise(starts)]
-    pairs, sureness = [np.empty((0, 2), int)], [np.empty(0)]
+    pairs = [np.empty((0, 2), int)]
+    sureness = [np.empty(0)]
     for tile, own in enumerate(rows):
         low = np.maximum(windows[tile, :2], windows[:tile, :2])
         high = np.minimum(windows[tile, 2:], windows[:tile, 2:])
         for other in np.flatnonzero((low < high).all(axis=1) & bool(len(own))):
             shared = np.tile(low[other], 2), np.tile(high[other], 2)
-            (mine, my_parts), (theirs, their_parts) = (
-                _parts(found.boxes, each, shared) for each in (own, rows[other])
-            )
+            mine, my_parts = _parts(found.boxes, own, shared)
+            theirs, their_parts = _parts(found.boxes, rows[other], shared)
             i, j, iou = overlaps(my_parts, their_parts, SAME_PART)
             same = found.labels[mine[i]] == found.labels[theirs[j]]
             linked = same | (iou > SAME_OBJECT)

@@ -124,5 +124,6 @@ def test_testing_predicting_and_an_exported_file_give_the_same_boxes(tmp_path, t
     (result,) = rp.evaluate(model, data=data, work_dir=tmp_path / 's', **options).details.results
     assert_same(found, rp.Detections(result.boxes, result.scores, result.labels))
     if not tile:
-        assert_same(predicted(rp.export(model, tmp_path / 'a.onnx').path), found)
+        exported = rp.export(model, tmp_path / 'a.onnx', max_detections=100)
+        assert_same(predicted(exported.path), found)
         assert rp.evaluate(model, data=data, tta=True, work_dir=tmp_path / 't').details.results

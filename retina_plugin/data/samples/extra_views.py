@@ -10,7 +10,7 @@ from mmdet.registry import DATASETS
 from mmengine.dataset import Compose
 
 from retina_plugin.data.samples.augment import AIM
-from retina_plugin.data.samples.tiled import LargeImage, TiledDataset
+from retina_plugin.data.samples.tiled import TiledDataset
 from retina_plugin.data.samples.windows import ROOM, SMALLEST, boxes_of, window_around
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.extra_views import ZoomedPart, window_side
@@ -130,7 +130,7 @@ class ExtraViewsDataset:
     def _window(self, slot: _Slot) -> dict[str, Any]:
         """A random window of the slot's image, described as an image of its own."""
         view = slot.view
-        image: LargeImage = self._images.image(slot.image)
+        image = self._images.image(slot.image)
         zoom = view.zoom * self._input.main_factor(image.info['width'], image.info['height'])
         box = _random_box(self._objects_for(view, image.info)) if slot.on_object else None
         window = window_around(box, image.info['region'], window_side(zoom, view.tile))

@@ -40,8 +40,11 @@ class SizeStudy:
         self._split = split
         self._objects: Objects = objects_in([split], self.input)
         self._places: Places = places_of(cfg, self._objects)
+        self._lengths = self._objects.input_sizes.max(axis=1) * self._places.zooms
         labels = self._objects.classes
-        self._members = {classes[label]: labels == label for label in np.unique(labels)}
+        self._members = {
+            classes[label]: np.flatnonzero(labels == label) for label in np.unique(labels)
+        }
         self.by_class = {name: self._sizes(members) for name, members in self._members.items()}
 
     def as_dict(self) -> dict:
@@ -58,12 +61,12 @@ class SizeStudy:
         findings.add_many('oversized_box', split_name, len(rows), examples)
         shrunken = self._places.too_small & self._objects.is_shrunken
         for name, members in self._members.items():
-            count = int((shrunken & members).sum())
+            count = int(shrunken[members].sum())
             if count:
                 findings.add(
                     'shrunken_box',
                     None,
-                    f'{name!r} has {counted(count, "box")}, of {members.sum():,}, that resizing '
+                    f'{name!r} has {counted(count, "box")}, of {len(members):,}, that resizing '
                     f'leaves under {SMALLEST} px. --tile keeps the resolution.',
                 )
 
@@ -72,7 +75,7 @@ class SizeStudy:
         too_large = self._places.too_large[members]
         too_small = self._places.too_small[members] & ~too_large
         is_shown = ~too_small & ~too_large
-        lengths = self._objects.input_sizes[members].max(axis=1) * zooms
+        lengths = self._lengths[members]
         return ClassSizes(
             main_view=int((is_shown & (zooms == 1)).sum()),
             extra_views=int((is_shown & (zooms != 1)).sum()),
