@@ -22,8 +22,8 @@ def flat_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 def metric_named(metrics: Mapping[str, float], name: str, default: Any = None) -> Any:
     """A metric's value, whatever prefix its evaluator gave it. COCO's comes first."""
-    keys = (f'coco/{name}', *(key for key in metrics if key.rpartition('/')[2] == name))
-    return next((metrics[key] for key in keys if key in metrics), default)
+    key = _key_of(metrics, name)
+    return default if key is None else metrics[key]
 
 
 def main_score(metrics: Mapping[str, float]) -> float | None:
@@ -34,13 +34,16 @@ def main_score(metrics: Mapping[str, float]) -> float | None:
 
 def headline(metrics: Mapping[str, float]) -> str:
     """The few metrics that people look at first, on one line, with AP and AR out of 100."""
-    scores = {name: metric_named(metrics, key) for name, key in _SHOWN.items()}
-    if all(value is None for value in scores.values()):
+    ap_key = _key_of(metrics, 'bbox_mAP')
+    if ap_key is None:
         scores = {key: value for key, value in metrics.items() if _is_score(key)}
-    parts = [_worded(name, value) for name, value in scores.items() if value is not None]
-    objects = metric_named(metrics, CAP_LIFTED_FOR)
-    if objects:
-        parts.append(f"(COCO's cap of 100 boxes is lifted: an image has {objects:,.0f} objects)")
+    else:
+        prefix = ap_key.removesuffix('bbox_mAP')  # All are then of one evaluator.
+        scores = {
+            name: metrics[prefix + key] for name, key in _SHOWN.items() if prefix + key in metrics
+        }
+    parts = [_worded(name, value) for name, value in scores.items()]
+    parts += _on_lifted_cap(metrics, ap_key)
     others = {
         'false alarms an empty image': metric_named(metrics, PER_IMAGE),
         'validation loss': metrics.get('val_loss'),
@@ -49,8 +52,26 @@ def headline(metrics: Mapping[str, float]) -> str:
     return '  '.join(parts)
 
 
+def _on_lifted_cap(metrics: Mapping[str, float], shown_key: str | None) -> list[str]:
+    lifted_key = _key_of(metrics, CAP_LIFTED_FOR)
+    if lifted_key is None:
+        return []
+    note = f"(COCO's cap of 100 boxes is lifted: an image has {metrics[lifted_key]:,.0f} objects)"
+    own_key = lifted_key.replace(CAP_LIFTED_FOR, 'bbox_mAP')
+    if shown_key in (None, own_key) or own_key not in metrics:
+        return [note]
+    # The AP that was shown is another metric's, such as CocoMetric's, which still counts 100.
+    return [_worded(own_key, metrics[own_key]), note]
+
+
+def _key_of(metrics: Mapping[str, float], name: str) -> str | None:
+    keys = (f'coco/{name}', *(key for key in metrics if key.rpartition('/')[2] == name))
+    return next((key for key in keys if key in metrics), None)
+
+
 def _is_score(key: str) -> bool:
-    return 'loss' not in key and PER_IMAGE not in key and key not in ('epoch', 'step')
+    is_shown_apart = any(word in key for word in ('loss', PER_IMAGE, CAP_LIFTED_FOR))
+    return not is_shown_apart and key not in ('epoch', 'step')
 
 
 def _worded(name: str, value: float) -> str:

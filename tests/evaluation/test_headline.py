@@ -14,6 +14,11 @@ COCO = {'coco/bbox_mAP': 0.3114, 'coco/bbox_mAP_50': 0.5, 'coco/bbox_AR': 0.42}
             "AP 31.1  AP50 50.0  AR 42.0  (COCO's cap of 100 boxes is lifted: an image has 1,521 "
             'objects)',
         ),
+        (
+            {'coco/bbox_mAP': 0.069, 'r/bbox_mAP': 1, 'r/bbox_AR': 1, 'r/cap_lifted_for': 101},
+            "AP 6.9  r/bbox_mAP 100.0  (COCO's cap of 100 boxes is lifted: an image has 101 "
+            'objects)',
+        ),
         ({'coco/bbox_mAP': -1}, 'AP undefined'),
         ({'voc/mAP': 0.7, 'own/MAPE': 0.7, 'epoch': 3}, 'voc/mAP 70.0  own/MAPE 0.700'),
     ],

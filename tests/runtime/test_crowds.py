@@ -105,7 +105,7 @@ def test_a_stock_config_finds_the_crowd_of_other_data(crowd, tmp_path, options):
     cfg.tta_pipeline = None
     cfg.dump(config := tmp_path / 'stock.py')
     options = dict(options, config=config, data=crowd, work_dir=tmp_path / 'out')
-    assert rp.evaluate(crowd / 'model.pth', **options).metrics['coco/recall/dot'] == 1
+    assert rp.evaluate(crowd / 'model.pth', **options).metrics['retina/recall/dot'] == 1
 
 
 def test_coco_is_scored_by_the_configs_cap_and_a_crowd_of_its_classes_is_not(tmp_path):

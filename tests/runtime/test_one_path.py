@@ -55,7 +55,7 @@ def test_scoring_counts_the_boxes_that_predicting_gives(data, tmp_path, tile, su
     file = model_with(tmp_path, **model)
     file = rp.export(file, tmp_path / 'model.onnx').path if suffix == 'onnx' else file
     scored = rp.evaluate(file, data=data, tile=tile, work_dir=tmp_path / 'scores')
-    (result,) = scored.details.results
+    result = scored.details.results[0].without_cap()
     everything = rp.Detector(file, tile=tile, threshold='all')(data / 'a.tif')
     assert_same(everything, rp.Detections(result.boxes, result.scores, result.labels))
 
@@ -73,7 +73,7 @@ def test_an_image_and_a_tile_have_the_same_cap_in_both(data, tmp_path):
     for tile in (None, WIDTH):
         scored = rp.evaluate(file, data=data, tile=tile, work_dir=tmp_path / str(tile))
         found = rp.Detector(file, tile=tile, threshold='all')(data / 'a.tif')
-        assert len(scored.details.results[0].scores) == len(found) > 1000
+        assert len(scored.details.results[0].without_cap()) == len(found) > 1000
 
 
 def test_predicting_passes_over_apples_gpu_as_training_does(tmp_path, monkeypatch):
