@@ -4,7 +4,9 @@ import atexit
 import hashlib
 import json
 import os
+import statistics
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from retina_plugin.progress import in_threads
+from retina_plugin.progress import in_threads, progress
 from retina_plugin.runtime.images.values import Size
 
 _THREADS = 8
+_TRIED = 16  # Jobs that are timed, from all along the list, to see whether threads would help.
+_QUICK = 0.0003  # Seconds.
 _CHUNK = 2048  # Files that a rank reads before it shares what it found.
 
 
@@ -56,7 +60,20 @@ def read_all(what: str, read: Callable[..., Any], *columns: Sequence[ImageFile])
 
 
 def _read(what: str, read: Callable[..., Any], jobs: list[tuple[ImageFile, ...]]) -> list[Any]:
-    return list(in_threads(what, lambda files: read(*files), jobs, _THREADS))
+    """Threads hide a network disk's waits, and decode side by side. Quick jobs they slow down."""
+    times = []
+    first = {}
+    for index in range(0, len(jobs), max(len(jobs) // _TRIED, _TRIED)):
+        started = time.perf_counter()
+        first[index] = read(*jobs[index])
+        times.append(time.perf_counter() - started)
+
+    def result_of(index: int) -> Any:
+        return first[index] if index in first else read(*jobs[index])
+
+    if times and statistics.median(times) > _QUICK:
+        return list(in_threads(what, result_of, range(len(jobs)), _THREADS))
+    return [result_of(index) for index in progress(what, range(len(jobs)))]
 
 
 def _read_or_share(
