@@ -84,13 +84,9 @@ def portable_config(cfg: Config) -> dict[str, Any]:
     return stored_config.plain(dict(config, model_input=settled) if settled else config)
 
 
-def format_for(config: Mapping[str, Any], seen: str | None) -> int:  # TEMPORARY
-    return FORMAT_VERSION
-
-
 def seen_in(checkpoint: Mapping[str, Any]) -> str | None:
     """A file's `ModelFile.seen`. Another library's is not known to have seen anything."""
-    return checkpoint.get('seen', None if 'format_version' in checkpoint else '')
+    return checkpoint.get('seen', '')
 
 
 def save_model(path: StrPath, model: ModelFile) -> None:
@@ -162,10 +158,11 @@ def thresholds_in(checkpoint: Mapping[str, Any], model: Mapping[str, Any]) -> di
             if type_name(part) == 'MultiViewRetinaNet'
         )
         voting = any(part.get('voting') for part in parts)
-        return f'voting={voting}' + ''.join(f' and several views {each}' for each in views)
+        return f'voting={voting}' + ''.join(f' and several views {zooms}' for zooms in views)
 
     thresholds = dict(checkpoint.get('thresholds') or {})
-    if thresholds and scoring(model) != (chosen := scoring(checkpoint.get('config'))):
+    chosen = scoring(checkpoint.get('config'))
+    if thresholds and scoring(model) != chosen:
         warnings.warn(
             f"This model's thresholds were chosen with {chosen}, so they do not suit the "
             'scores of this config. Leave it out, or train with it for one more epoch, with '
@@ -191,6 +188,6 @@ def _as_trained(cfg: Config, trained: Input) -> dict[str, Any]:
 
 def _classes_of(cfg: Config) -> list[str]:
     count = max(class_counts(cfg.model), default=0)
-    metainfo = next((each.get('metainfo') for each in datasets_of(cfg, 'test')), None)
+    metainfo = next((dataset.get('metainfo') for dataset in datasets_of(cfg, 'test')), None)
     names = list((metainfo or {}).get('classes') or ())
     return names if len(names) == count else [str(label) for label in range(count)]

@@ -1,7 +1,7 @@
 """The one record for boxes that a model found."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,13 +25,6 @@ class Boxes:
     @staticmethod
     def none() -> 'Boxes':
         return Boxes(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64))
-
-    @staticmethod
-    def of_instances(instances: Any) -> 'Boxes':  # TEMPORARY
-        return _instances().boxes_of(instances)
-
-    def as_instances(self) -> Any:  # TEMPORARY
-        return _instances().as_instances(self)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -66,13 +59,3 @@ class Boxes:
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
     """(N, 4) corners to COCO's corner and size."""
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
-
-
-def as_array(values: Any) -> np.ndarray:  # TEMPORARY
-    return _instances().as_array(values)
-
-
-def _instances() -> Any:  # TEMPORARY
-    from importlib import import_module
-
-    return import_module('retina_plugin.evaluation.instances')

@@ -29,13 +29,3 @@ def candidates_for(cap: int, configured: int, nms_pre: int) -> int:
 def most_candidates(nms: Mapping[str, Any], per_level: float) -> float:
     """With this many candidates or more, a view may have had others that NMS never saw."""
     return min(per_level, SOFT_CANDIDATES) if nms.get('type') == 'soft_nms' else per_level
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY, until the callers import from evaluation.capping.
-    from importlib import import_module
-
-    if name == 'without_capped':
-        return lambda thresholds, seen: thresholds
-    if name.startswith('__'):
-        raise AttributeError(name)
-    return getattr(import_module('retina_plugin.evaluation.capping'), name)

@@ -26,28 +26,66 @@ def merge(tiles: Sequence[Boxes], windows: np.ndarray) -> Boxes:
     columns = zip(*((tile.boxes, tile.scores, tile.labels) for tile in tiles))
     boxes, scores, labels = map(np.concatenate, columns)
     boxes = boxes + windows[owner][:, [0, 1, 0, 1]]
-    links = _links(Boxes(boxes, scores, labels), owner, windows)
+    found = Boxes(boxes, scores, labels)
     interiors = _interiors(windows)
     whole = _within(boxes, interiors[owner])
+    objects = groups(_links(found, owner, windows), owner, np.flatnonzero(~whole))
     kept = np.ones(len(boxes), bool)
-    for group in map(np.array, groups(links, owner, np.flatnonzero(~whole))):
-        kept[group] = False
-        # Parts that were taken for different classes each get all of the object.
-        extent = np.r_[boxes[group, :2].min(axis=0), boxes[group, 2:].max(axis=0)]
-        for label in set(labels[group].tolist()):
-            rows = group[labels[group] == label]
-            box = extent
-            if whole[rows].any():
-                rows = rows[whole[rows]]
-                box = np.average(boxes[rows], axis=0, weights=scores[rows])
-            elif np.delete(_within(extent, interiors), owner[rows]).any():
-                continue  # Another tile had all of this in view, and found no such object.
-            leader = rows[scores[rows].argmax()]
-            boxes[leader] = box
-            kept[leader] = True
-    rows = np.flatnonzero(kept)
-    merged = Boxes(boxes.astype(np.float32), scores, labels, capped=any(t.capped for t in tiles))
-    return merged.select(rows[np.argsort(-scores[rows], kind='stable')])
+    if objects:
+        rows = np.fromiter(itertools.chain.from_iterable(objects), int)
+        sizes = np.array([len(members) for members in objects])
+        leaders, joined = _joined(found.select(rows), sizes, owner[rows], interiors)
+        kept[rows] = False
+        kept[rows[leaders]] = True
+        boxes[rows[leaders]] = joined
+    capped = any(tile.capped for tile in tiles)
+    return Boxes(boxes.astype(np.float32), scores, labels, capped=capped).select(kept).best_first()
+
+
+def _joined(
+    parts: Boxes, sizes: np.ndarray, owner: np.ndarray, interiors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The row that stands for each object and class, and its (N, 4) box.
+
+    That is the mean of its whole boxes, weighted by score, or else the extent of all its parts.
+
+    Args:
+        parts: Each object's boxes in turn, and `sizes` has how many each has.
+    """
+    object_of = np.repeat(np.arange(len(sizes)), sizes)
+    first_parts = np.cumsum(sizes) - sizes
+    # Parts that were taken for different classes each get all of the object.
+    top_left = np.minimum.reduceat(parts.boxes[:, :2], first_parts)
+    bottom_right = np.maximum.reduceat(parts.boxes[:, 2:], first_parts)
+    extent = np.c_[top_left, bottom_right][object_of]
+    whole = _within(parts.boxes, interiors[owner])
+
+    order = np.lexsort((-parts.scores, ~whole, parts.labels, object_of))
+    keys = np.c_[object_of, parts.labels][order]
+    starts = np.flatnonzero(np.diff(keys, axis=0, prepend=-1).any(axis=1))
+    leaders = order[starts]
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values[order], starts, dtype=float)
+
+    boxes = extent[leaders]
+    is_whole = whole[leaders]
+    weights = (parts.scores * whole)[:, None]
+    boxes[is_whole] = total(parts.boxes * weights)[is_whole] / total(weights)[is_whole]
+
+    # Fragments are no object if another tile had all of them in view, and found none there.
+    own_views = total(_within(extent, interiors[owner]))
+    stays = is_whole.copy()
+    stays[~is_whole] = _count_holding(boxes[~is_whole], interiors) == own_views[~is_whole]
+    return leaders[stays], boxes[stays]
+
+
+def _count_holding(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    """(N,) how many of the regions each box lies within."""
+    counts = np.zeros(len(boxes), int)
+    for rows, near in _strips(boxes, regions):
+        counts[rows] = _within(boxes[rows, None], regions[near]).sum(axis=1)
+    return counts
 
 
 def same_object(nms: Mapping[str, Any], multi_label: bool = False) -> float:
@@ -161,9 +199,14 @@ def groups(links: list[list[int]], owner: np.ndarray, cut: np.ndarray) -> list[l
     """Group the rows that are linked or cut. Two boxes that one tile told apart never join."""
     group_of = {row: row for row in itertools.chain(cut.tolist(), *links)}
     members = {row: [row] for row in group_of}
+    tile_of = owner.tolist()
     for first, second in links:
-        kept, joined = group_of[first], group_of[second]
-        if set(owner[members[kept]]).isdisjoint(owner[members[joined]]):
+        kept = group_of[first]
+        joined = group_of[second]
+        if kept == joined:
+            continue
+        tiles = {tile_of[row] for row in members[kept]}
+        if tiles.isdisjoint([tile_of[row] for row in members[joined]]):
             for row in members.pop(joined):
                 group_of[row] = kept
                 members[kept].append(row)

@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-import numpy as np
-
 from retina_plugin.errors import UserError
 from retina_plugin.optional import missing
 from retina_plugin.runtime.images.photos import decode
@@ -15,6 +13,7 @@ from retina_plugin.runtime.images.values import (
     Header,
     InMemory,
     Page,
+    all_bands_are,
     naming_damage,
 )
 
@@ -80,7 +79,7 @@ class PlainTiff:
             values = decode(self._content)
         if math.isnan(self._no_data):
             return InMemory(values)
-        return InMemory(values, np.all(values == self._no_data, axis=2))
+        return InMemory(values, all_bands_are(values, self._no_data))
 
     def pages(self) -> Iterator[Page]:
         yield Page(self.samples(1))

@@ -22,6 +22,7 @@ from retina_plugin.runtime.images.values import (
     Page,
     Samples,
     Window,
+    all_bands_are,
     naming_damage,
     refuse_too_many_pixels,
 )
@@ -118,7 +119,8 @@ class Tiff:
 
     def _decode(self, window: Window) -> InMemory:
         x1, y1, x2, y2 = window
-        part, marks = ((y1, y2), (x1, x2)), []
+        part = (y1, y2), (x1, x2)
+        marks = []
         with naming_damage(self.path), open_pixels(self.path, self._at) as file:
             values = np.empty((y2 - y1, x2 - x1, file.count), file.dtypes[0])
             if values.size:
@@ -127,7 +129,7 @@ class Tiff:
             if has_alpha:
                 marks.append(values[..., -1] == 0)
             if file.nodata is not None:
-                marks.append((values[..., : file.count - has_alpha] == file.nodata).all(axis=2))
+                marks.append(all_bands_are(values[..., : file.count - has_alpha], file.nodata))
             if file.mask_flag_enums[0] == [MaskFlags.per_dataset]:
                 marks.append(file.read_masks(1, window=part) == 0)
             if not self._at and os.path.isfile(beside := f'{self.path}.msk'):

@@ -118,6 +118,16 @@ def turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
 
 
+def all_bands_are(values: np.ndarray, value: float) -> np.ndarray:
+    """(H, W) for (H, W, C) values. Band by band is far faster than `all` along that axis."""
+    if values.dtype.kind in 'iu' and value.is_integer():
+        value = int(value)  # Or each band would be converted to floats.
+    same = values[..., 0] == value
+    for band in range(1, values.shape[2]):
+        same &= values[..., band] == value
+    return same
+
+
 def refuse_too_many_pixels(path: str | os.PathLike[str], size: Size, advice: str) -> None:
     """Raise UserError if that much can't be decoded at once."""
     if size[0] * size[1] > limits.MAX_PIXELS:

@@ -1,1 +1,0 @@
-from retina_plugin.runtime.onnx_network import OnnxNetwork  # noqa: F401  TEMPORARY
