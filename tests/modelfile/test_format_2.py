@@ -97,8 +97,8 @@ def test_a_checkpoint_resumes_only_with_its_own_tile(survey, tmp_path):
     saved(work / 'epoch_2.pth', format_1.checkpoint() | TILED)
     where = dict(data=survey, work_dir=work, bands='4,2,1', resume=True)
     with pytest.raises(rp.UserError, match='Then: Images are read by tiles of 64 px'):
-        rp.train(project.config, **where)
-    rp.train(project.config, **where, tile=64)
+        rp.train(project.config, **where, tile=96)
+    rp.train(project.config, **where)
     rates = [format_1.rate_after(step) for step in range(8, 12)]
     assert [rate for _, rate, _ in Mishap.seen] == pytest.approx(rates)
     assert read(work / 'epoch_3.pth')['optimizer']['state'][0]['step'] == 12
