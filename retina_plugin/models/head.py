@@ -127,15 +127,22 @@ class PriorRetinaHead(FastHead):
         batch_gt_instances_ignore: Sequence[InstanceData | None] | None = None,
     ) -> dict[str, Any]:
         """Match the anchors to the boxes, and give the losses of the subnets' outputs."""
-        ground_truth = (batch_gt_instances, batch_img_metas, batch_gt_instances_ignore)
         self.trace.reached_loss_by_feat = True
         if falls_back(self, 'The fast path to targets and losses', self.overridden_steps()):
-            losses = self.stock_loss_by_feat(cls_scores, bbox_preds, *ground_truth)
+            losses = self.stock_loss_by_feat(
+                cls_scores,
+                bbox_preds,
+                batch_gt_instances,
+                batch_img_metas,
+                batch_gt_instances_ignore,
+            )
             return scaled_to_box_loss(losses) if self.guided_loss else losses
 
         grid = self.anchor_cache.grid(cls_scores)
         predictions = predictions_for_assigner(self, cls_scores, bbox_preds, grid)
-        targets = build_targets(self, grid, *ground_truth, predictions)
+        targets = build_targets(
+            self, grid, batch_gt_instances, batch_img_metas, batch_gt_instances_ignore, predictions
+        )
         if self.miner:
             targets = self.miner(self, cls_scores, bbox_preds, targets)
         return self.loss_by_targets(cls_scores, bbox_preds, targets)

@@ -33,6 +33,7 @@ STEPS = (
     'loss_by_feat_single',
     'get_positive_infos',
 )
+_SAMPLING_RESULT = 6  # Its place in what stock's `_get_targets_single` returns.
 _NO_SUPER = ' without calling super()'
 
 
@@ -134,7 +135,7 @@ class StockSteps(RetinaHead):
         targets = super()._get_targets_single(
             flat_anchors, valid_flags, gt_instances, img_meta, *args, **kwargs
         )
-        sampling_result = targets[6]
+        sampling_result = targets[_SAMPLING_RESULT]
         inside = self._inside(flat_anchors, valid_flags, img_meta)
         self.trace.scores.add_image(inside, gt_instances, sampling_result)
         return targets

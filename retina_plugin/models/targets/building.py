@@ -105,7 +105,7 @@ def _match_batch(
         labels=truth.labels,
     )
     batch_size, most_boxes = truth.labels.shape
-    rows_per_image = max(1, most_boxes)
+    rows_per_image = max(1, most_boxes)  # A step of 0 would be an error.
     past_last_row = 1 + batch_size * rows_per_image
     first_rows = torch.arange(1, past_last_row, rows_per_image, device=matches.box.device)
     row = (matches.box + first_rows[:, None]).mul_(matches.state == AnchorState.OBJECT)

@@ -5,6 +5,7 @@ level's rows, as in stock.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -61,7 +62,7 @@ def class_loss_obstacles(head: Head) -> Iterator[str]:
     if not isinstance(loss, CutoffFocalLoss):
         yield f'loss_cls is {type(loss).__name__}'
     elif not loss.one_pass or loss.reduction != 'mean' or loss.activated:
-        yield 'of the one_pass, reduction or activated of loss_cls'
+        yield 'loss_cls has another one_pass, reduction or activated than the default'
     yield from hooks_and_overrides(loss)
 
 
@@ -86,9 +87,7 @@ def level_class_loss(
     """The head's `loss_cls` on one level's map."""
     if not falls_back(head, 'The one-pass class loss', class_loss_obstacles(head)):
         return _loss_on_map(head, logits, targets, normaliser)
-    if targets.scores is None:
-        return loss_on_rows(head, logits, targets, normaliser)
-    with quality_by_default(head.loss_cls):
+    with _rule_for(head, targets):
         return loss_on_rows(head, logits, targets, normaliser)
 
 
@@ -100,13 +99,19 @@ def _takes_levels_at_once(head: Head, logits: Sequence[Tensor]) -> bool:
     return is_joined_already or is_small_batch(head, logits)
 
 
+def _rule_for(head: Head, targets: ClassTargets) -> AbstractContextManager[None]:
+    """The head's soft targets are scores to learn, so they get the weight |y - p|^gamma."""
+    if targets.scores is None:
+        return nullcontext()
+    return quality_by_default(head.loss_cls)
+
+
 def _of_one_level(targets: ClassTargets, anchors: slice) -> ClassTargets:
     return replace(targets, levels=None).rearranged(lambda values: values[:, anchors])
 
 
 def _loss_on_map(head: Head, logits: Tensor, targets: ClassTargets, normaliser: Tensor) -> Tensor:
     loss = head.loss_cls
-    focal = loss.settings(head.num_classes)
-    if loss.quality is None and targets.scores is not None:
-        focal = replace(focal, quality=True)
+    with _rule_for(head, targets):
+        focal = loss.settings(head.num_classes)
     return focal_loss_map_sum(logits, targets, focal) * (loss.loss_weight / (normaliser + EPS))

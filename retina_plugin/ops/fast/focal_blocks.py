@@ -25,11 +25,11 @@ def blockwise_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor
     classes = logits.shape[1]
     is_object = targets.labels != classes
     object_index = is_object.nonzero(as_tuple=True)
-    background = replace(targets, weights=targets.weights * ~is_object)
+    without_objects = replace(targets, weights=targets.weights * ~is_object)
     needs_grad = logits.requires_grad and torch.is_grad_enabled()
     with torch.autocast('cpu', enabled=False):
         background_loss, object_logits = _BackgroundPass.apply(
-            logits.contiguous(), background, focal, object_index, needs_grad
+            logits.contiguous(), without_objects, focal, object_index, needs_grad
         )
 
     objects = targets.rearranged(lambda values: values[object_index])
@@ -48,7 +48,7 @@ class _BackgroundPass(torch.autograd.Function):
     def forward(
         ctx: Any,
         logits: Tensor,
-        background: ClassTargets,
+        targets: ClassTargets,
         focal: Focal,
         object_index: tuple[Tensor, Tensor],
         needs_grad: bool,
@@ -57,13 +57,13 @@ class _BackgroundPass(torch.autograd.Function):
         # Kept wide, so that small gradients survive until a loss scaler has multiplied them.
         grad = torch.empty(logits.shape, dtype=alpha.dtype) if needs_grad else None
         totals = []
-        for block, weight in _weighted_blocks(logits.shape, background, alpha):
+        for block, weight in _weighted_blocks(logits.shape, targets, alpha):
             x = widen(logits[block])
             block_grad = None if grad is None else grad[block]
-            totals.append(_block_loss(x, weight, background.background, focal, block_grad))
+            totals.append(_block_loss(x, weight, targets.background, focal, block_grad))
 
         ctx.save_for_backward(logits, grad)
-        ctx.background = background
+        ctx.targets = targets
         ctx.focal = focal
         ctx.object_index = object_index
         outer, inner = object_index
@@ -73,7 +73,7 @@ class _BackgroundPass(torch.autograd.Function):
     def backward(ctx: Any, loss_grad: Tensor, object_grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, grad = ctx.saved_tensors
         if torch.is_grad_enabled():  # With create_graph=True, for a second derivative.
-            grad = differentiable_gradient(logits, ctx.background, ctx.focal, loss_grad).clone()
+            grad = differentiable_gradient(logits, ctx.targets, ctx.focal, loss_grad).clone()
         elif torch._C._autograd._get_current_graph_task_keep_graph():  # With retain_graph=True.
             grad = grad * loss_grad
         else:
