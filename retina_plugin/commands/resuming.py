@@ -99,7 +99,7 @@ def _absolute(path: str) -> str:
 
 def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The same settings, one value to a key. A dict whose own keys have dots is one value."""
-    dotted = {}
+    dotted: dict[str, Any] = {}
     for key, value in settings.items():
         if value and isinstance(value, Mapping) and not any('.' in str(name) for name in value):
             dotted |= {f'{key}.{name}': inner for name, inner in _dotted(value).items()}

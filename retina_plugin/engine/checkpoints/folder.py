@@ -85,7 +85,7 @@ def peek(path: Path) -> dict[str, Any] | None:
 
 def last_checkpoint(work_dir: Path) -> dict[str, Any] | None:
     """A `peek` at the newest checkpoint of a run whose hooks are not known yet."""
-    candidates = []
+    candidates: list[Path] = []
     for template in ('epoch_{}.pth', 'iter_{}.pth'):
         candidates += reversed(CheckpointFolder(work_dir, template).saved())
     if pointed := pointed_to(work_dir):

@@ -16,12 +16,7 @@ from retina_plugin.engine.data_checks import classes_of
 from retina_plugin.engine.parts import bare_model
 from retina_plugin.engine.validation import START, provenance, score_weights
 from retina_plugin.errors import UserError
-from retina_plugin.evaluation.headline import (
-    flat_metrics,
-    headline,
-    main_score,
-    metric_named,  # noqa: F401  TEMPORARY, for benchmarking/runs.py
-)
+from retina_plugin.evaluation.headline import flat_metrics, headline, main_score
 from retina_plugin.evaluation.metric import evaluation_of
 from retina_plugin.files import atomic_write, write_json
 from retina_plugin.modelfile.file import ModelFile, portable_config, save_model
