@@ -2,12 +2,9 @@
 
 import errno
 import logging
-import pprint
 import re
 import sys
 from typing import TextIO
-
-from mmengine import Config
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOG_FILE_ONLY = re.compile(
@@ -72,16 +69,3 @@ def _is_for_people(record: logging.LogRecord) -> bool:
 
 def _is_for_pipes(record: logging.LogRecord) -> bool:
     return _is_for_people(record) or bool(_STEP_LINE.match(record.getMessage()))
-
-
-class QuickConfig(Config):
-    """A config that prints at once. Stock runs yapf for each of a run's four dumps of it."""
-
-    @property
-    def pretty_text(self) -> str:
-        return ''.join(
-            f'{name} = \\\n{pprint.pformat(value, width=100, compact=True, sort_dicts=False)}\n'
-            if isinstance(value, dict | list) and len(repr(value)) > 70
-            else f'{name} = {value!r}\n'
-            for name, value in sorted(self.to_dict().items())
-        )

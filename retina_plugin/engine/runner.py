@@ -19,6 +19,7 @@ from retina_plugin.compat import late_scalars
 from retina_plugin.compat.device import describe_device, why_no_gpu
 from retina_plugin.compat.process_state import forget_instances, stop_workers
 from retina_plugin.config.classes import require_support, share_classes
+from retina_plugin.config.printing import QuickConfig
 from retina_plugin.engine import data_checks, launch, rates, starting, validation
 from retina_plugin.engine.checkpoints import resume
 from retina_plugin.engine.checkpoints.folder import drop_other_configs, pointed_to
@@ -27,7 +28,7 @@ from retina_plugin.engine.checkpoints.hook import (
     checkpoint_folders,
     checkpoint_hooks,
 )
-from retina_plugin.engine.console import QuickConfig, guard_log_file, shorten_console
+from retina_plugin.engine.console import guard_log_file, shorten_console
 from retina_plugin.engine.extension import RunExtension
 from retina_plugin.engine.fitting.run import choose_for_run
 from retina_plugin.engine.hooks.best_model import score_start

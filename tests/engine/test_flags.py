@@ -9,8 +9,8 @@ from retina_plugin.commands.train import build_config
 from retina_plugin.config import flags, schedule
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.lookup import dicts_in
+from retina_plugin.config.printing import QuickConfig
 from retina_plugin.config.resizing import apply_image_size
-from retina_plugin.engine.console import QuickConfig
 from retina_plugin.errors import UserError
 
 ONE_X = 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'
@@ -103,6 +103,7 @@ def test_the_quick_dump_reads_back_equal(tmp_path):
     content = {
         **load_config(ONE_X).to_dict(),
         'names': ['it\'s "x"\n', 'C:\\new', 'chat noir' * 20],
+        'odd_keys': [{'a.b': 1}, {'class': (2,)}, {3: {}}, {'ﬁsh': []}],
     }
     QuickConfig(content).dump(tmp_path / 'dump.py')
     assert Config.fromfile(tmp_path / 'dump.py').to_dict() == content

@@ -169,7 +169,6 @@ def test_a_failed_write_leaves_the_last_checkpoint(project, unbroken, tmp_path, 
 
 
 def test_kills_in_the_middle_of_saves_lose_nothing(project, unbroken, tmp_path):
-    """The short form of benchmarks/kills.py."""
     work = tmp_path / 'work'
     work.mkdir()
     shutil.copy(unbroken[0] / 'epoch_1.pth', work)
