@@ -70,13 +70,13 @@ def catch_up(hub: MessageHub) -> None:
         return
     waiting, hub._waiting, hub._late_keys = hub._waiting, [], set()
     kinds = defaultdict(list)
-    for each in waiting:
-        if isinstance(each, _Update):
-            kinds[each.value.device, each.value.dtype].append(each.value.reshape(()))
+    for entry in waiting:
+        if isinstance(entry, _Update):
+            kinds[entry.value.device, entry.value.dtype].append(entry.value.reshape(()))
     numbers = {kind: iter(torch.stack(values).tolist()) for kind, values in kinds.items()}
-    for each in waiting:
-        if isinstance(each, _Update):
-            number = next(numbers[each.value.device, each.value.dtype])
-            hub.update_scalar(each.key, number, *each.settings)
+    for entry in waiting:
+        if isinstance(entry, _Update):
+            number = next(numbers[entry.value.device, entry.value.dtype])
+            hub.update_scalar(entry.key, number, *entry.settings)
         else:
-            each()
+            entry()

@@ -76,8 +76,8 @@ def _storable_name(kind: Any) -> Any:
         return kind.__name__
     name = f'{kind.__module__}.{kind.__name__}'.replace('.', '__')
     is_layer = isinstance(kind, type) and issubclass(kind, nn.Module)
-    for each in (registry.TASK_UTILS, registry.MODELS if is_layer else registry.TRANSFORMS):
-        each.register_module(name, force=True, module=kind)
+    for place in (registry.TASK_UTILS, registry.MODELS if is_layer else registry.TRANSFORMS):
+        place.register_module(name, force=True, module=kind)
     return name
 
 

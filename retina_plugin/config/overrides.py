@@ -124,7 +124,7 @@ def _check(cfg: Config, old: Any, path: list[str]) -> None:
                     f'--cfg-options {".".join(path)}: {owner} has no setting {key!r}.{hint}'
                 )
         if key == 'type' and _is_registered(old.get(key)) and not _is_registered(new[key]):
-            hint = nearest(new[key], (name for each in registries() for name in each.module_dict))
+            hint = nearest(new[key], _registered_names())
             raise UserError(
                 f'--cfg-options {".".join(path)}: no part is called {new[key]!r}.{hint}'
             )
@@ -135,13 +135,18 @@ def _is_registered(name: Any) -> bool:
     """A class or a dotted name needs no registry."""
     if not isinstance(name, str) or '.' in name:
         return name is not None
-    return any(name in each.module_dict for each in registries())
+    return name in _registered_names()
+
+
+def _registered_names() -> set[str]:
+    return {name for registry in registries() for name in registry.module_dict}
 
 
 def _why_unread(cfg: dict[str, Any], name: str) -> str:
     used = {key: value for key, value in cfg.items() if key in _RUN_KEYS}
     hint = _deeper(used, name) or _deeper(used, f'max_{name}')
-    hint = hint or nearest(name, _RUN_KEYS) * (name not in cfg)
+    if not hint and name not in cfg:
+        hint = nearest(name, _RUN_KEYS)
     hint = hint or _deeper(used, name.rpartition('_')[2])
     if name in cfg:
         return f'{name} was used when the config was loaded, and nothing reads it later.{hint}'
@@ -159,8 +164,10 @@ def _keys_read(cfg: Config, part: Mapping[str, Any], path: list[str]) -> set[str
     if path[-1] in _SECTIONS:
         return set(_SECTIONS[path[-1]].split())
     if 'type' in part:
-        each = [_parameters(kind) for kind in _classes_named(part)]
-        return None if not each or None in each else set().union(*filter(None, each))
+        by_class = [_parameters(kind) for kind in _classes_named(part)]
+        if not by_class or None in by_class:
+            return None
+        return set().union(*filter(None, by_class))
     if path[-2:-1] == ['custom_keys']:  # Any other key is the optimiser's, for this group.
         return {
             'lr_mult',
@@ -190,7 +197,7 @@ def _classes_named(part: Mapping[str, Any]) -> list[type]:
         kind = get_object_from_string(kind)
     if isinstance(kind, type):
         return [kind]
-    found = (each.module_dict.get(type_name(part)) for each in registries())
+    found = (registry.module_dict.get(type_name(part)) for registry in registries())
     return [kind for kind in found if isinstance(kind, type)]
 
 

@@ -15,7 +15,7 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 from torch import nn
 
-from retina_plugin.compat import late_scalars
+from retina_plugin.compat import coco_scores, late_scalars
 from retina_plugin.compat.device import describe_device, why_no_gpu
 from retina_plugin.compat.process_state import forget_instances, stop_workers
 from retina_plugin.config.classes import require_support, share_classes
@@ -143,6 +143,7 @@ class RetinaRunner(Runner):
 
     def _settle_data(self) -> None:
         """Check the data, and change the loaders' configs so that no scored image is trained on."""
+        coco_scores.install()  # So that a head that would drop a box's score is refused.
         stages = ('train', 'val')
         data_checks.require_data(self.cfg, stages)
         self._open_checkpoint()
@@ -192,6 +193,8 @@ class RetinaRunner(Runner):
         for hook in self.hooks:
             if isinstance(hook, InterruptHook | SafeCheckpointHook | ProgressHook):
                 hook.release()
+        for pictures in hooks_of(self, validation.PicturesHook):
+            pictures.release()
         for loop in (self._train_loop, self._val_loop, self._test_loop):
             stop_workers(getattr(loop, 'dataloader', None))
         with suppress(OSError):  # A full disk, which has been reported.
@@ -262,8 +265,6 @@ class RetinaRunner(Runner):
         starting.initialise(bare_model(self), init_weights, self._opened, self._source())
 
     def load_or_resume(self) -> None:
-        if self.plan:
-            validation.provenance(self)  # Now, so that no rank waits for it at the first save.
         if self.resumed_from and self._opened and self.plan:
             resume.restore(self, self._opened, self.resumed_from, self.plan)
         elif self._load_from and not self._has_loaded:

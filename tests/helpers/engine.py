@@ -127,8 +127,13 @@ class Mishap(Hook):
 
     def before_run(self, runner):
         Mishap.seen, Mishap.runner = [], runner
-        if getattr(runner, 'resumed_from', None):  # It has kept the options that set this off.
+        # A resumed run keeps the options that set a mishap off, and must not meet it again.
+        work = Path(runner.work_dir)
+        armed = work.with_name(f'.{work.name}-{self.what}-{self.step}-{runner.rank}')
+        if getattr(runner, 'resumed_from', None) and armed.exists():
             self.what = self.step = None
+        elif self.what:
+            armed.touch()
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         names = [Path(sample.img_path).name for sample in data_batch['data_samples']]

@@ -14,7 +14,7 @@ from retina_plugin.data.labels.classes import match_names
 from retina_plugin.engine.checkpoints.hook import snapshot
 from retina_plugin.engine.data_checks import classes_of
 from retina_plugin.engine.parts import bare_model
-from retina_plugin.engine.validation import START, provenance, score_weights
+from retina_plugin.engine.validation import START, provenance, score_weights, validation_digest
 from retina_plugin.errors import UserError
 from retina_plugin.evaluation.headline import flat_metrics, headline, main_score
 from retina_plugin.evaluation.metric import evaluation_of
@@ -68,7 +68,7 @@ class BestModelHook(Hook):
         self.best = flat_metrics(content.get('metrics', {}))
         # The run may have been killed between writing one file and the other.
         write_json(path.with_name('metrics.json'), self.best)
-        now = provenance(runner).validated_on
+        now = validation_digest(runner)
         stale = now and now != content.get('meta', {}).get('validated_on')
         return weights_in(content, str(path)) if stale else None
 

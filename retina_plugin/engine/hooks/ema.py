@@ -12,12 +12,13 @@ from mmengine.model import ExponentialMovingAverage, MomentumAnnealingEMA, Stoch
 from mmengine.runner import Runner
 from torch import Tensor
 
-from retina_plugin.models.fast.fallback import overrides, remembered
+from retina_plugin.models.fast.fallback import overrides, record_methods
 from retina_plugin.ops.fast.paths import takes_gpu_path
 
-for _kind in (ExponentialMovingAverage, MomentumAnnealingEMA, ExpMomentumEMA):
-    remembered(_kind)
-remembered(StochasticWeightAverage)
+record_methods(ExponentialMovingAverage)
+record_methods(MomentumAnnealingEMA)
+record_methods(ExpMomentumEMA)
+record_methods(StochasticWeightAverage)
 
 
 class _Many:
@@ -48,12 +49,12 @@ class BatchedEMAHook(EMAHook):
         super().before_run(runner)
         averaged = list(self.ema_model.avg_parameters.values())
         device = next(self.src_model.parameters()).device
+        is_each_listed_once = len({weight.data_ptr() for weight in averaged}) == len(averaged)
         self._is_batched = (
             takes_gpu_path(device)
             and not any(overrides(self.ema_model, 'avg_func', 'update_parameters'))
-            and all(each.device == device for each in averaged)
-            and len({each.data_ptr() for each in averaged})
-            == len(averaged)  # None is listed twice.
+            and all(weight.device == device for weight in averaged)
+            and is_each_listed_once
         )
 
     @torch.no_grad()
@@ -62,12 +63,14 @@ class BatchedEMAHook(EMAHook):
     ) -> None:
         if not self._is_batched:
             return super().after_train_iter(runner, batch_idx, data_batch, outputs)
-        average, model = self.ema_model, self.src_model
+        average = self.ema_model
+        model = self.src_model
         if not self._ema_started(runner):
             return _copy(zip(average.module.state_dict().values(), model.state_dict().values()))
         trained = model.state_dict() if average.update_buffers else dict(model.named_parameters())
         pairs = [(value, trained[name]) for name, value in average.avg_parameters.items()]
-        if (steps := int(average.steps)) == 0:  # It is counted on the host.
+        steps = int(average.steps)  # It is counted on the host.
+        if steps == 0:
             _copy(pairs)
         elif steps % average.interval == 0:
             floats = (pair for pair in pairs if pair[0].is_floating_point())
