@@ -55,7 +55,8 @@ def score_dataset(
         size = info['width'], info['height']
         region = info.get('region', (0, 0, *size))
         raster = open_raster(info['img_path'], detector.input, size).within(region)
-        found = next(detector.stream([raster])).moved(*region[:2])
+        kept, _ = next(detector.detect([raster]))
+        found = kept.moved(*region[:2])
         sample = dict(info, ori_shape=size[::-1], capped=found.capped, **_packed(info))
         scored = found.select(slice(scored_cap))
         evaluator.process([dict(sample, pred_instances=as_instances(scored).to_dict())])

@@ -18,7 +18,8 @@ def test_an_override_is_given_what_nms_leaves_and_is_not_exported(tmp_path, monk
     image = np.random.default_rng(0).integers(0, 255, (64, 96, 3), dtype=np.uint8)
     plain = TorchNetwork(path, device='cpu')
     decoding = plain.settings.decoding
-    wanted = decoding.suppress(plain([image], decoding)[0]).select(slice(1, 2))
+    candidates = plain([image], decoding)[0].longer_than(decoding.min_size)
+    wanted = plain.suppress(candidates, decoding).select(slice(1, 2))
 
     real = getattr(kind := type(plain.model.bbox_head), name)
     monkeypatch.setattr(kind, name, second_best)
