@@ -22,7 +22,7 @@ def contains_centres(boxes: Tensor, anchors: Anchors) -> Tensor:
 
 
 def squared_distances(boxes: Tensor, anchors: Anchors) -> Tensor:
-    """For (5, B, M, 1) boxes, the (B, M, N) squared distances between their centres and anchors'."""
+    """For (5, B, M, 1) boxes, the (B, M, N) squared distances from centre to centre."""
     offsets = anchors.centres[:, None, None] - centres_of(boxes)
     return offsets.square_().sum(dim=0)
 

@@ -110,7 +110,7 @@ def check_against_reference(summed_loss: SummedLoss, device: torch.device) -> No
 
 def _trial(summed_loss: SummedLoss, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     """The loss and the gradient on one fixed input, with soft targets and several levels."""
-    generator = torch.Generator().manual_seed(0)  # Its own, so that the run's random stream is kept.
+    generator = torch.Generator().manual_seed(0)  # Its own, to keep the run's random stream.
     outer, classes, inner = 4, 7, 131
     level_count = 5
     with torch.inference_mode(False), torch.enable_grad():
