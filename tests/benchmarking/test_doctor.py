@@ -14,7 +14,7 @@ from retina_plugin.ops.fast.paths import gpu_path
 
 TRANSFORMER = """
 model = dict(
-    backbone=dict(name='test_vit', trained_blocks=1, tapped_blocks=(3, 4, 5)),
+    backbone=dict(name='test_vit', trained_blocks=1, tapped_blocks=(3, 4, 5), window=96),
     neck=dict(in_channels=[128, 192, 192], out_channels=32),
     bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1),
 )
@@ -35,7 +35,6 @@ def narrow_networks(tmp_path, monkeypatch):
         monkeypatch.setattr(doctor, name, str(path))
     monkeypatch.setattr(examining, '_CPU_SIZE', (64, 64))
     monkeypatch.setattr(examining, '_CPU_REPEATS', 1)
-    monkeypatch.setattr(examining, 'largest_shape', lambda cfg: (64, 96))
 
 
 @pytest.fixture

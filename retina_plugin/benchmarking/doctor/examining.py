@@ -21,7 +21,6 @@ from retina_plugin.benchmarking.doctor.trials import BOXES, CLASSES, Recipe, Siz
 from retina_plugin.benchmarking.synthetic import synthetic_batch
 from retina_plugin.compat import installation
 from retina_plugin.compat.device import describe_device, use_device, why_no_gpu
-from retina_plugin.config.largest_shape import largest_shape
 from retina_plugin.engine.fitting.card import current_card
 from retina_plugin.engine.fitting.choice import Choice, choose_for_card
 from retina_plugin.engine.optim import precision_of
@@ -68,7 +67,8 @@ def _examine(device: str, main: Recipe, default: Recipe, stock: Any) -> Device:
     on_card = device != 'cpu'
     size = COCO_SIZE if on_card else _CPU_SIZE
     repeats = _CARD_REPEATS if on_card else _CPU_REPEATS
-    default_size = largest_shape(default.cfg) or size
+    window = default.cfg.model.backbone.window
+    default_size = (window, window)
     main_choice = _choice_for(main, size)
     default_choice = _choice_for(default, default_size)
 
