@@ -11,6 +11,7 @@ from helpers.engine import Mishap, assert_same_state, mishap, read, run_ranks
 from mmdet.models import FPN
 from mmengine import Config
 
+import retina_plugin as rp
 from retina_plugin.commands.cli import parse
 from retina_plugin.commands.records.train import Train
 from retina_plugin.commands.train import build_config
@@ -55,6 +56,28 @@ def test_a_small_card_gets_float16_and_the_largest_batch_that_fits(
     again = config(tmp_path / 'ours.py')
     assert (again.train_dataloader.batch_size, again.optim_wrapper.dtype) == (5, 'float16')
     assert not again.left_to_card
+
+
+def test_the_main_config_is_tried_at_its_largest_shape_and_then_trains(project, tmp_path):
+    narrow = dict(
+        backbone=dict(depth=18, base_channels=4, init_cfg=None),
+        neck=dict(in_channels=[4, 8, 16, 32], out_channels=8),
+        bbox_head=dict(in_channels=8, feat_channels=8, stacked_convs=1, prior_prob='data'),
+    )
+    settings = {'model': narrow, 'auto_batch.steps': 1}
+    card = StandInCard(images=4)
+    with using(card):
+        run = rp.train(
+            MAIN,
+            data=project.data,
+            work_dir=tmp_path,
+            epochs=1,
+            image_size=200,
+            cfg_options=settings,
+        )
+    assert {shape[2:] for shape in card.tried} == {(128, 224)}  # 120 x 200, padded.
+    assert run.metrics['step'] == 2 and 'coco/bbox_mAP' in run.metrics
+    assert read(tmp_path / 'epoch_1.pth')['optimizer']['loss_scaler']
 
 
 @pytest.mark.parametrize(

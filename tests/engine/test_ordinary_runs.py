@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import os
+import shutil
 from unittest import mock
 
 import pytest
@@ -206,6 +207,14 @@ def test_a_model_that_fine_tuning_made_worse_says_so(project, tmp_path):
     assert 'worse than the one it began from: its AP is 25.0, and that one has 40.0' in str(worse)
     with scoring(0.4, 0.45):
         assert 'worse' not in str(rp.train(project.config, **settings)).replace(str(tmp_path), '')
+
+
+def test_copies_that_are_left_out_are_counted_beside_the_score(project, tmp_path):
+    data = write_coco(tmp_path / 'data', dict(train=7, val=5))
+    shutil.copy(data / 'train/train1.png', data / 'val/val1.png')
+    run = rp.train(project.config, data=data, work_dir=tmp_path / 'work', epochs=1)
+    score, note = str(run).splitlines()[:2]
+    assert score.startswith('Best weights') and note.startswith('Left 1 image out of validation')
 
 
 def test_new_classes_do_not_count_against_either_model():

@@ -11,7 +11,7 @@ from retina_plugin.config import flags
 from retina_plugin.config.largest_shape import largest_shape
 from retina_plugin.config.lookup import type_name
 from retina_plugin.engine.fitting.card import Card
-from retina_plugin.engine.fitting.trial import Trial
+from retina_plugin.engine.fitting.trial import Sample, Trial, worst_case
 from retina_plugin.engine.optim import precision_of
 from retina_plugin.errors import UserError
 from retina_plugin.messages import counted
@@ -51,13 +51,14 @@ class Choice:
 
 
 def choose_for_card(
-    cfg: Config, model: nn.Module, card: Card, samples: Sequence[dict[str, Any]], images: int
+    cfg: Config, model: nn.Module, card: Card, samples: Sequence[Sample], images: int
 ) -> Choice:
     """What suits every rank's card. All ranks must call it.
 
     Args:
         model: With its starting weights. A copy of it is tried.
-        samples: One batch of the training data, on which float16 is compared with float32.
+        samples: One batch of the training data, on which float16 is compared with float32. The
+            batch is tried with one of them, enlarged.
         images: How many an epoch has.
     """
     left = cfg.get('left_to_card', ())
@@ -69,7 +70,7 @@ def choose_for_card(
         precision, note = _choose_precision(cfg, trial, samples)
         notes.append(note)
     if BATCH in left:
-        batch_size, note = _choose_batch(cfg, trial, precision, images)
+        batch_size, note = _choose_batch(cfg, trial, samples, precision, images)
         notes.append(note)
     del trial
     card.tidy()
@@ -111,9 +112,7 @@ def _usual_precision(cfg: Config, card: Card) -> str:
     return 'float16' if card.has_tensor_cores else 'float32'
 
 
-def _choose_precision(
-    cfg: Config, trial: Trial, samples: Sequence[dict[str, Any]]
-) -> tuple[str, str]:
+def _choose_precision(cfg: Config, trial: Trial, samples: Sequence[Sample]) -> tuple[str, str]:
     card = trial.card
     precision = _usual_precision(cfg, card)
     objection = None
@@ -130,7 +129,9 @@ def _choose_precision(
     return precision, f'Training in {precision}. --no-amp trains in float32.'
 
 
-def _choose_batch(cfg: Config, trial: Trial, precision: str, images: int) -> tuple[int, str]:
+def _choose_batch(
+    cfg: Config, trial: Trial, samples: Sequence[Sample], precision: str, images: int
+) -> tuple[int, str]:
     written = cfg.train_dataloader.batch_size
     shape = largest_shape(cfg)
     if shape is None:
@@ -149,7 +150,8 @@ def _choose_batch(cfg: Config, trial: Trial, precision: str, images: int) -> tup
             most = for_enough_steps
             why = f'more would leave this run under {rule.steps:,} steps'
 
-    fitting = min(dist.all_gather_object(trial.largest_batch(shape, precision, most, rule.memory)))
+    fitting_here = trial.largest_batch(worst_case(samples, shape), precision, most, rule.memory)
+    fitting = min(dist.all_gather_object(fitting_here))
     if fitting < most:
         why = f'no more of {shape[1]} x {shape[0]} px fit on the card'
     chosen = counted(fitting, 'image')

@@ -7,9 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from mmdet.structures import DetDataSample
 from mmengine.dataset import pseudo_collate
-from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from retina_plugin.compat.process_state import kept_state
@@ -17,11 +15,13 @@ from retina_plugin.compat.training import without_other_ranks
 from retina_plugin.engine.fitting.card import Card
 from retina_plugin.engine.seeded_batches import seed_host
 
+Sample = dict[str, Any]  # As `PackDetInputs` gives it.
+
 # The loss scaler starts at 2 ** 16 and backs off, so an overflow there alone is no fault.
 _LOSS_SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0)
 _LOSS_TOLERANCE = 0.05
 _LEAST_COSINE = 0.9  # Between the two gradients.
-_BOXES = 100  # In each made-up image.
+_BOXES = 100  # In a crowded image.
 _LATER_COPIES = 3  # Of the trained weights: the optimiser's two moments, and DDP's buckets.
 
 
@@ -34,7 +34,7 @@ class Trial:
         self.card = card
         self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
 
-    def float16_problem(self, samples: Sequence[dict[str, Any]]) -> str | None:
+    def float16_problem(self, samples: Sequence[Sample]) -> str | None:
         """How float16 departs from float32 on this batch, if it does."""
         try:
             true_loss, true_gradient = self._loss_and_gradient(samples, 'float32')
@@ -57,9 +57,9 @@ class Trial:
             return f'its gradient points another way (cosine {cosine:.2f})'
         return None
 
-    def largest_batch(self, shape: tuple[int, int], precision: str, most: int, share: float) -> int:
-        """The most images of this shape, from 1 to `most`, that train in that share of the card."""
-        fits = partial(self._fits, shape=shape, precision=precision, share=share)
+    def largest_batch(self, sample: Sample, precision: str, most: int, share: float) -> int:
+        """How many copies of the sample, from 1 to `most`, train in that share of the card."""
+        fits = partial(self._fits, sample=sample, precision=precision, share=share)
         if most == 1 or fits(most):
             return most
         known_to_fit = 1
@@ -72,8 +72,8 @@ class Trial:
                 known_too_large = middle
         return known_to_fit
 
-    def _fits(self, batch_size: int, shape: tuple[int, int], precision: str, share: float) -> bool:
-        samples = [_made_up_sample(*shape) for _ in range(batch_size)]
+    def _fits(self, batch_size: int, sample: Sample, precision: str, share: float) -> bool:
+        samples = [copy.deepcopy(sample) for _ in range(batch_size)]
         self.model.zero_grad()
         self.card.tidy()
         room = share * self.card.usable_memory()
@@ -86,7 +86,7 @@ class Trial:
         return peak + later <= room
 
     def _loss_and_gradient(
-        self, samples: Sequence[dict[str, Any]], precision: str, scale: float = 1.0
+        self, samples: Sequence[Sample], precision: str, scale: float = 1.0
     ) -> tuple[float, Tensor]:
         self.model.zero_grad()
         loss = self._step(copy.deepcopy(samples), precision, scale)
@@ -96,7 +96,7 @@ class Trial:
         ]
         return loss, torch.cat([part.flatten() for part in parts]) / scale
 
-    def _step(self, samples: Sequence[dict[str, Any]], precision: str, scale: float = 1.0) -> float:
+    def _step(self, samples: Sequence[Sample], precision: str, scale: float = 1.0) -> float:
         # A rank that ran out of memory would leave the others waiting in the loss's all-reduce.
         with kept_state(), without_other_ranks():
             seed_host(0)  # Dropout and sampling must draw the same in both precisions.
@@ -111,15 +111,15 @@ class Trial:
         return float(loss.detach())
 
 
-def _made_up_sample(height: int, width: int) -> dict[str, Any]:
-    """A grey image with a crowd of boxes, as `PackDetInputs` would give it."""
-    extent = torch.tensor([width, height]) / 2
-    places = torch.linspace(0, 1, _BOXES)[:, None]
-    corners = places * extent
-    sizes = (0.1 + 0.9 * places.flip(0)) * extent
-    sample = DetDataSample(metainfo=dict(img_shape=(height, width), ori_shape=(height, width)))
-    sample.gt_instances = InstanceData(
-        bboxes=torch.cat([corners, corners + sizes], dim=1),
-        labels=torch.zeros(_BOXES, dtype=torch.long),
-    )
-    return dict(inputs=torch.full((3, height, width), 127, dtype=torch.uint8), data_samples=sample)
+def worst_case(samples: Sequence[Sample], shape: tuple[int, int]) -> Sample:
+    """A real sample, with whatever fields the model needs, made as large and crowded as any."""
+    sample = copy.deepcopy(max(samples, key=lambda one: len(one['data_samples'].gt_instances)))
+    channels, height, width = sample['inputs'].shape
+    if height > width:
+        shape = shape[::-1]
+    sample['inputs'] = sample['inputs'].new_full((channels, *shape), 127)
+    labels = sample['data_samples']
+    labels.set_metainfo(dict(img_shape=shape))
+    if count := len(labels.gt_instances):
+        labels.gt_instances = labels.gt_instances[torch.arange(max(count, _BOXES)) % count]
+    return sample
