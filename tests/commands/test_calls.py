@@ -55,7 +55,7 @@ def test_calls_repeat_with_other_classes_and_leave_nothing_behind(project, run, 
 def test_the_summary_has_each_class_and_a_next_command_that_works(run, tmp_path, capsys):
     assert run.metrics == json.loads((run.work_dir / 'metrics.json').read_text())
     for name in CLASSES:
-        assert f'AP {run.metrics[f"coco/bbox_AP/{name}"]:.3f}  {name}\n' in str(run)
+        assert f'AP {100 * run.metrics[f"coco/bbox_AP/{name}"]:5.1f}  {name}\n' in str(run)
     words = shlex.split(str(run).partition('Next:  retina ')[2].splitlines()[0])
     assert main([*words, '--work-dir', str(tmp_path)]) == 0
     assert 'On the test split' in capsys.readouterr().out
