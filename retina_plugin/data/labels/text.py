@@ -38,12 +38,23 @@ def read_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
         return [(number, line.strip()) for number, line in enumerate(file, 1) if line.strip()]
 
 
-def read_json(path: str | os.PathLike[str], object_hook: Callable | None = None) -> Any:
-    """The content of a file that describes a whole split. Raises UserError if it is not JSON."""
-    with open_text(path, limits.MAX_DATA_SET_FILE) as text:
+def read_json(
+    path: str | os.PathLike[str],
+    object_hook: Callable | None = None,
+    shorten: Callable[[str], str] | None = None,
+) -> Any:
+    """The content of a file that describes a whole split. Raises UserError if it is not JSON.
+
+    Args:
+        shorten: Cuts from the text what need not be parsed.
+    """
+    with open_text(path, limits.MAX_DATA_SET_FILE) as file:
         try:
-            return json.load(text, object_hook=object_hook)
+            text = shorten(file.read()) if shorten else file.read()
+            return json.loads(text, object_hook=object_hook)
         except (json.JSONDecodeError, RecursionError) as error:
+            if shorten:  # The message must give the file's own line.
+                return read_json(path, object_hook)
             raise UserError(f'{path} is not valid JSON: {error}.') from None
         except MemoryError:
             raise UserError(f'{path} is too large for the memory here. Split the data.') from None

@@ -30,6 +30,11 @@ SUFFIXES = ('.json',)
 _IMAGE_FIELDS = {'id', 'file_name', 'width', 'height'}
 _IMAGE_FIELDS |= {'license', 'coco_url', 'flickr_url', 'date_captured'}
 _OTHER_TASKS = ('captions_', 'person_keypoints_', 'panoptic_', 'stuff_', 'image_info_')
+_POLYGONS = re.compile(r'"segmentation"\s*:\s*\[\s*\[\s*-?\d[^"}]*\]')
+
+
+class _NeedsPolygons(Exception):
+    """An object has no bbox, so the polygons can't be passed over."""
 
 
 class _Annotation(NamedTuple):
@@ -84,7 +89,10 @@ def read(source: Source, files: list[Path]) -> dict[str, Draft]:
 
 
 def _read_file(source: Source, file: Path, split: str) -> Draft:
-    content = _parse(source, file)
+    try:  # Polygons take four fifths of the time to parse COCO.
+        content = _parse(source, file, skips_polygons=True)
+    except _NeedsPolygons:
+        content = _parse(source, file, skips_polygons=False)
     if isinstance(info := content.get('info'), dict) and info.get(MODEL_LABELLED) is True:
         source.model_labelled = True
     draft = Draft(source, split, 'annotation', classes=())
@@ -127,7 +135,7 @@ def _read_file(source: Source, file: Path, split: str) -> Draft:
     return draft
 
 
-def _parse(source: Source, file: Path) -> dict[str, list]:
+def _parse(source: Source, file: Path, skips_polygons: bool) -> dict[str, list]:
     """The three lists, with annotations shrunk as they are parsed so that masks never pile up."""
     known = {*_Annotation._fields, 'model_score'}  # `predict --coco` notes that for people.
     unread = set[str]()
@@ -136,8 +144,11 @@ def _parse(source: Source, file: Path) -> dict[str, list]:
         if 'category_id' not in entry or 'image_id' not in entry or 'file_name' in entry:
             return entry
         parsed.update()
-        if _lacks_a_box(entry) and (box := box_around(entry.get('segmentation'))):
-            entry.update(bbox=box, from_outline=True, segmentation=None)
+        if _lacks_a_box(entry):
+            if skips_polygons:
+                raise _NeedsPolygons
+            if box := box_around(entry.get('segmentation')):
+                entry.update(bbox=box, from_outline=True, segmentation=None)
         if attributes := entry.pop('attributes', None):
             attributes = attributes if isinstance(attributes, dict) else {'attributes': True}
             entry['cvat_mask'] = _is_cvat_mask(entry, attributes)
@@ -150,7 +161,7 @@ def _parse(source: Source, file: Path) -> dict[str, list]:
         return _Annotation._make(map(entry.get, _Annotation._fields))
 
     with progress(f'Parsing {file.name}') as parsed:
-        content = read_json(file, shrink)
+        content = read_json(file, shrink, _without_polygons if skips_polygons else None)
     source.note_unread_fields(f'Fields of the annotations in {file}', unread)
     if not isinstance(content, dict):
         raise UserError(
@@ -176,6 +187,10 @@ def _parse(source: Source, file: Path) -> dict[str, list]:
                     f'but is {str(entry)[:200]}.'
                 )
     return content
+
+
+def _without_polygons(text: str) -> str:
+    return _POLYGONS.sub('"segmentation":true', text)
 
 
 def _lacks_a_box(entry: dict) -> bool:
