@@ -25,11 +25,10 @@ def require_known_format(version: Any, source: str) -> None:
         )
 
 
-def migrated_metadata(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+def migrated_metadata(values: Mapping[str, Any]) -> dict[str, Any]:
     """An ONNX file's parsed metadata, in the newest format."""
     values = dict(values)
     version = values['retina_format']
-    require_known_format(version, source)
     if version == 1:
         values['reading'] = {}
     if version < FORMAT_VERSION and 'seen' not in values:

@@ -23,10 +23,10 @@ OUTPUTS = ('boxes', 'scores', 'labels')
 PAD_COLOR = 'pad_color'  # The metadata key that a file of fixed shape adds.
 Shape = tuple[int, int]  # Height and width.
 
-# A row whose label is under 0 is not a detection.
-NO_LABEL = -1  # It only fills the output up. Its score and box are 0.
-CUT_SHORT = -2  # The same, if NMS ran out of candidates.
-WITHHELD = -3  # Less its class: a box under its threshold, or of an object's second-best class.
+# A row with a score over 0 is a detection. A box that is under its threshold, or of an object's
+# second-best class, has its score negated. Spare rows have a score and a box of 0, and this label:
+NO_LABEL = -1
+CUT_SHORT = -2  # If NMS ran out of candidates.
 
 _CPU = 'CPUExecutionProvider'
 _CUDA = 'CUDAExecutionProvider'
@@ -80,10 +80,9 @@ def run_session(session: Any, images: Sequence[np.ndarray]) -> list[Boxes]:
 
 
 def every_box(rows: Boxes) -> Boxes:
-    """The rows that are boxes, with their classes. Options may want the withheld ones too."""
-    labels = np.where(rows.labels <= WITHHELD, WITHHELD - rows.labels, rows.labels)
-    found = Boxes(rows.boxes, rows.scores, labels, capped=CUT_SHORT in rows.labels)
-    return found.select(labels >= 0)
+    """All but the spare rows, best first by their own scores. Options may want any of them."""
+    found = Boxes(rows.boxes, np.abs(rows.scores), rows.labels, capped=CUT_SHORT in rows.labels)
+    return found.select(rows.labels >= 0).best_first()
 
 
 class OnnxNetwork:

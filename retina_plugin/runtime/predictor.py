@@ -15,7 +15,7 @@ from retina_plugin.runtime.merging import same_object
 from retina_plugin.runtime.network import Network
 from retina_plugin.runtime.path import Bar, Rules, detect
 from retina_plugin.runtime.settings import Settings
-from retina_plugin.runtime.view import Viewer
+from retina_plugin.runtime.view import View, Viewer
 
 Threshold = float | Literal['all'] | None
 
@@ -101,7 +101,7 @@ class Predictor:
         return np.array([scores[name] for name in self.classes])
 
     def detect(
-        self, images: Iterable[Raster], bar: Bar | None = None
+        self, images: Iterable[Raster | View], bar: Bar | None = None
     ) -> Iterator[tuple[Boxes, Boxes]]:
         """For each image in turn, the boxes that are kept and all that were found, best first."""
         return detect(images, self.viewer, self.rules, bar)

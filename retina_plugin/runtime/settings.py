@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.decoding import Decoding
-from retina_plugin.runtime.formats import FORMAT_VERSION, migrated_metadata
+from retina_plugin.runtime.formats import FORMAT_VERSION, migrated_metadata, require_known_format
 from retina_plugin.runtime.images.input import READING, Input
 from retina_plugin.runtime.images.resizing import ResizeRule
 from retina_plugin.runtime.path import DEFAULT_THRESHOLD
@@ -61,9 +61,11 @@ class Settings:
                 f'{source} was not written by `retina export`, so its classes and resize rule are '
                 'unknown. Export the model.pth again.'
             )
+        version = metadata[_FORMAT_KEY]
+        require_known_format(int(version) if version.isdecimal() else version, source)
         try:
             stored = {key: json.loads(metadata[key]) for key in _KEYS if key in metadata}
-            values = migrated_metadata(stored, source)
+            values = migrated_metadata(stored)
             classes = values['classes']
             if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
                 raise TypeError('classes is not a list of names')
@@ -77,8 +79,6 @@ class Settings:
                 seen=values['seen'],
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            if isinstance(error, UserError) and source in str(error):
-                raise
             raise UserError(
                 f'The metadata of {source} is damaged ({error}). Export the model.pth again.'
             ) from error

@@ -19,7 +19,7 @@ from helpers.deploy import (
 )
 from helpers.engine import write_coco
 
-from retina_plugin import Detector
+from retina_plugin import Detections, Detector
 from retina_plugin.commands.cli import main
 from retina_plugin.config.catalog import load_config
 from retina_plugin.errors import UserError
@@ -69,11 +69,9 @@ def test_onnx_runtime_alone_gives_the_detections(folder):
     boxes, scores, labels = session.run(['boxes', 'scores', 'labels'], {'images': batch})
     assert boxes.shape == (3, 3840, 4)
     for row, found in enumerate(Detector(folder / 'model.pth', threshold='all')(images)):
-        np.testing.assert_allclose(scores[row, : len(found)], found.scores, atol=1e-4)
-        np.testing.assert_allclose(boxes[row, :5], found.boxes[:5], atol=0.01)
-        assert (labels[row, len(found) :] == -1).all()
-        marks = labels[row, :5]
-        assert np.where(marks < 0, -3 - marks, marks).tolist() == found.labels[:5].tolist()
+        rows = Detections(boxes[row], np.abs(scores[row]), labels[row])
+        assert_same(rows.select(rows.labels >= 0).best_first(), found)
+        assert (np.diff(scores[row]) <= 0).all() and set(labels[row][scores[row] == 0]) == {-1}
 
 
 @pytest.mark.parametrize('options', [{}, dict(threshold='all'), dict(max_detections=3, tile=64)])

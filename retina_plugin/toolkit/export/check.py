@@ -114,13 +114,13 @@ def _check_path(
 
 
 def _check_shown(rows: Boxes, thresholds: Thresholds, decoding: Decoding) -> None:
-    """The rows with a label of 0 or more must be those that `Rules.keeps`, however ties fall."""
-    if len(rows) > _SHOWN_CHECKED:
-        rows = rows.select(rows.scores > rows.scores[_SHOWN_CHECKED])
+    """The rows with a score over 0 must be those that `Rules.keeps`, however ties fall."""
+    _expect(bool((np.diff(rows.scores) <= 0).all()), 'the order of detections')
     found = every_box(rows)
-    reaching = found.select(found.reach(thresholds))
+    floor = found.scores[_SHOWN_CHECKED] if len(found) > _SHOWN_CHECKED else 0
+    reaching = found.select(found.reach(thresholds) & (found.scores > floor))
     between_classes = replace(decoding, iou=same_object(decoding.nms), class_agnostic=True)
-    _check_nms(reaching, rows.select(rows.labels >= 0), between_classes, step='the last step')
+    _check_nms(reaching, rows.select(rows.scores > floor), between_classes, step='the last step')
 
 
 def _probe(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
@@ -176,7 +176,6 @@ def _check_nms(before: Boxes, after: Boxes, decoding: Decoding, step: str = 'NMS
     rows = {tuple(row) for row in np.c_[before.boxes, before.scores, before.labels]}
     kept = np.c_[after.boxes, after.scores, after.labels]
     _expect(all(tuple(row) in rows for row in kept), f'the boxes that {step} returns')
-    _expect(bool((np.diff(after.scores) <= 0).all()), 'the order of detections')
     assert decoding.iou is not None
     first, second = _rivals(after, after, decoding.iou + _IOU, decoding)
     _expect((first == second).all(), f'the boxes that {step} keeps')

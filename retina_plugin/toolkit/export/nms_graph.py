@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from retina_plugin.runtime.merging import same_object
-from retina_plugin.runtime.onnx_network import CUT_SHORT, NO_LABEL, OUTPUTS, WITHHELD
+from retina_plugin.runtime.onnx_network import CUT_SHORT, NO_LABEL, OUTPUTS
 from retina_plugin.runtime.settings import Settings
 from retina_plugin.toolkit.export.decode_graph import TOP_K, in_rounds
 from retina_plugin.toolkit.export.nodes import Nodes, Value
@@ -44,13 +44,14 @@ def add_detections(graph: Any, settings: Settings, candidates: int) -> int:
     is_real = nodes('Greater', found.scores, 0.0)
     labels = nodes('Where', is_real, found.labels, 0)
     is_shown = _is_shown(nodes, found._replace(labels=labels), settings, rows)
-    labels = nodes('Where', is_shown, labels, nodes('Sub', WITHHELD, labels))
+    scores = nodes('Where', is_shown, found.scores, nodes('Sub', 0.0, found.scores))
     had_room = nodes('Less', _count_passing(nodes, given.scores), decoding.per_level)
     spare = nodes('Where', nodes('And', had_room, saw_all), NO_LABEL, CUT_SHORT)
+    labels = nodes('Where', is_real, labels, spare)
+    boxes = nodes('Where', nodes('Unsqueeze', is_real, [2]), found.boxes, 0.0)
 
-    nodes('Where', nodes('Unsqueeze', is_real, [2]), found.boxes, 0.0, name='boxes')
-    nodes('Identity', found.scores, name='scores')
-    nodes('Where', is_real, labels, spare, name='labels')
+    for value, name in zip(_best(nodes, _Rows(boxes, scores, labels), rows), OUTPUTS):
+        nodes('Identity', value, name=name)
     return rows
 
 
@@ -143,7 +144,7 @@ def _top(nodes: Nodes, scores: Value, count: int) -> tuple[Value, Value]:
     for size in in_rounds(count):
         if rounds:
             taken, places = rounds[-1]
-            below_all = nodes('Sub', taken, 2.0)
+            below_all = nodes('Sub', taken, 3.0)
             scores = nodes('ScatterElements', scores, places, below_all, axis=1)
         rounds.append(nodes.pair('TopK', scores, [size], axis=1))
     all_scores, all_places = zip(*rounds)

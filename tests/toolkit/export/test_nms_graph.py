@@ -1,5 +1,7 @@
 """The end of the graph alone, given made-up candidates, against torchvision and `Rules`."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -59,12 +61,10 @@ def test_its_passes_give_one_nms_and_it_shows_what_predict_keeps(count):
         expected = after_nms(given)
         kept = rules.keeps(expected)
         hidden += (expected.reach(rules.thresholds) & ~kept).sum()
-        real = output.select(slice(len(expected)))
-        np.testing.assert_array_equal(real.boxes, expected.boxes)
-        np.testing.assert_array_equal(real.scores, expected.scores)
-        marks = np.where(kept, expected.labels, -3 - expected.labels)
-        np.testing.assert_array_equal(real.labels, marks)
-        assert set(output.labels[len(expected) :]) == {-1}
+        signed = replace(expected, scores=np.where(kept, expected.scores, -expected.scores))
+        real = output.select(output.scores != 0)
+        np.testing.assert_equal(vars(real), vars(signed.best_first()))
+        assert set(output.labels[output.scores == 0]) == {-1}
     assert hidden > 20
 
 
@@ -72,7 +72,7 @@ def test_a_score_reaches_a_threshold_as_it_does_in_float64():
     scores = np.float32([0.70000005, 0.7, 0.2, 0.19999999])
     boxes = np.float32([[30 * at, 0, 30 * at + 9, 9] for at in range(4)])
     (output,) = run(graph_for(4), [Boxes(boxes, scores, np.array([0, 0, 1, 1]))])
-    assert output.labels.tolist() == [0, -3, 1, -4]
+    np.testing.assert_array_equal(output.scores, (scores * [1, -1, 1, -1])[[0, 2, 3, 1]])
 
 
 def test_candidates_that_no_pass_got_to_are_marked():
@@ -80,7 +80,7 @@ def test_candidates_that_no_pass_got_to_are_marked():
     apart = np.argsort(-given.scores)[:3700]
     given.boxes[apart] = np.float32([[50 + 30 * at, 0, 73 + 30 * at, 23] for at in range(3700)])
     (output,) = run(graph_for(7680), [given])
-    assert output.labels[-1] == -2
+    assert set(output.labels[output.scores == 0]) == {-2}
 
 
 def test_no_operator_is_given_more_than_tensorrt_takes():

@@ -8,8 +8,16 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
-from helpers.deploy import assert_same, picture, save_lively_model, save_picture, stock_config
+from helpers.deploy import (
+    CLASSES,
+    assert_same,
+    picture,
+    save_lively_model,
+    save_picture,
+    stock_config,
+)
 
 from retina_plugin import Detections, Detector, export
 from retina_plugin.runtime.images.resizing import ResizeRule, resize
@@ -55,6 +63,17 @@ def test_the_manuals_example_and_export_say_that_tiles_need_a_bundle(tmp_path):
         assert 'by tiles of 64 px' in text and '--bundle' in text
 
 
+def test_a_program_that_applies_the_thresholds_itself_gets_predicts_boxes(model):
+    session = onnxruntime.InferenceSession(model.with_name('model.onnx'))
+    image = picture(0, 96, 64)
+    outputs = session.run(None, {'images': np.float32(image.transpose(2, 0, 1)[None])})
+    rows = Detections(*(output[0] for output in outputs), CLASSES)
+    thresholds = [0.25 if name == 'cat' else 0.3 for name in rows.names]
+    assert_same(
+        rows.select((rows.labels >= 0) & (rows.scores >= thresholds)), Detector(model)(image)
+    )
+
+
 @pytest.mark.parametrize('size', [(31, 17), (96, 72), (300, 211)])
 def test_the_manuals_formula_for_resizing_is_within_one_grey_level(size):
     image = picture(0, 192, 144)
@@ -83,4 +102,4 @@ def test_openvino_gives_pytorchs_detections(request, kind, monkeypatch, name, co
     outputs = compiled(np.stack(images).transpose(0, 3, 1, 2).astype(np.float32))
     for row, expected in enumerate(Detector(model)(images)):
         found = Detections(*(outputs[key][row] for key in ('boxes', 'scores', 'labels')))
-        assert_same(found.select(found.labels >= 0), expected)
+        assert_same(found.select(found.scores > 0), expected)
