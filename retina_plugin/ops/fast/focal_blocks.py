@@ -91,7 +91,7 @@ def _weighted_blocks(
     alpha_per_class = len(alpha) > 1
     weights = targets.weights if alpha_per_class else targets.weights * alpha
     weights = weights[:, None].to(alpha.dtype)
-    for rows, classes in _blocks(*shape):
+    for rows, classes in blocks_of(*shape):
         weight = weights[rows]
         if alpha_per_class:
             weight = weight * alpha[classes, None]
@@ -102,7 +102,7 @@ def _weighted_blocks(
         yield (rows, classes), weight
 
 
-def _blocks(outer: int, classes: int, inner: int) -> Iterator[tuple[slice, slice]]:
+def blocks_of(outer: int, classes: int, inner: int) -> Iterator[tuple[slice, slice]]:
     """Cut (outer, classes, inner) along its first two axes into contiguous pieces."""
     size = BLOCK_PER_THREAD * torch.get_num_threads()
     class_step = min(classes, max(1, size // inner))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from retina_plugin.ops.class_targets import ClassTargets, reference_sum
 from retina_plugin.ops.fast.focal_blocks import blockwise_sum
+from retina_plugin.ops.fast.focal_series import series_sum, suits_series
 from retina_plugin.ops.fast.paths import takes_gpu_path
 from retina_plugin.ops.focal import Focal
 from retina_plugin.ops.layout import Levels
@@ -22,7 +23,8 @@ def focal_loss_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tenso
     if _needs_reference(logits, targets, focal):
         return reference_sum(logits, targets, focal)
     if targets.levels is None and not takes_gpu_path(logits.device):
-        return blockwise_sum(logits, targets, focal)
+        summed = series_sum if suits_series(logits, targets, focal) else blockwise_sum
+        return summed(logits, targets, focal)
     if has_kernel(logits.device) and logits.dtype != torch.float64:
         from retina_plugin.ops.fast.focal_triton import kernel_sum
 
