@@ -122,7 +122,7 @@ def gpu_step(args):
         if not (HAS_CARD or args.tiny):
             print_not_measured(title)
             continue
-        precision = 'float16' if HAS_CARD else 'bfloat16'
+        precision = 'float16' if HAS_CARD else 'float32'  # A CPU emulates 16 bits, very slowly.
         size = image_size(args, FULL_SIZE)
         take_turns(args, title, cases.step(size, images, DEVICE, precision, HAS_CARD), DEVICE)
 

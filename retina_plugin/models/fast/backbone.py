@@ -10,11 +10,11 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from retina_plugin.models.fast.fallback import (
+    falls_back,
+    hooks_and_overrides,
     is_traced,
-    overrides_behind,
-    remembered,
-    steps_aside,
-    watchers,
+    overrides_in_bases,
+    record_methods,
 )
 from retina_plugin.ops.fast.folding import FoldedConv, fold
 from retina_plugin.ops.fast.paths import takes_gpu_path
@@ -24,7 +24,7 @@ _STEM_STRIDE = 2
 
 # Folding stands in for these classes' own methods, so it must be able to tell if one is changed.
 for _stock_class in (ResLayer, BasicBlock, Bottleneck, nn.Conv2d, nn.BatchNorm2d, nn.ReLU):
-    remembered(_stock_class)
+    record_methods(_stock_class)
 
 
 class ConvNorm(NamedTuple):
@@ -35,7 +35,7 @@ class ConvNorm(NamedTuple):
 
 
 @MODELS.register_module()
-@remembered
+@record_methods
 class FoldedResNet(ResNet):
     """A ResNet with stock's keys, state dict and results, and one pass fewer for each frozen norm.
 
@@ -55,7 +55,7 @@ class FoldedResNet(ResNet):
         """The feature maps of the stages in `out_indices`."""
         if not self.fold_bn or self.deep_stem or is_traced():
             return super().forward(x)
-        if steps_aside(self, _FAST_PATH, overrides_behind(self, FoldedResNet, 'forward')):
+        if falls_back(self, _FAST_PATH, overrides_in_bases(self, FoldedResNet, 'forward')):
             return super().forward(x)
 
         stem = ConvNorm(self.conv1, self.norm1)
@@ -74,7 +74,7 @@ class FoldedResNet(ResNet):
         layers = [layer for block in stage for layer in _all_layers(block)]
         if not any(map(_is_foldable, layers)):
             return stage(x)
-        if steps_aside(self, _FAST_PATH, _stage_obstacles(stage)):
+        if falls_back(self, _FAST_PATH, _stage_obstacles(stage)):
             return stage(x)
         folded = self._fold(layers, x, stride)
         for block in stage:
@@ -95,7 +95,7 @@ class FoldedResNet(ResNet):
             weights_per_channel = layer.conv.weight.shape[1:].numel()
             if weights_per_channel >= weights_limit:
                 continue
-            if steps_aside(self, _FAST_PATH, watchers(layer.conv, layer.norm)):
+            if falls_back(self, _FAST_PATH, hooks_and_overrides(layer.conv, layer.norm)):
                 continue
             if chosen and layer.norm.eps != chosen[0].norm.eps:  # One fold has one eps.
                 continue
@@ -161,8 +161,8 @@ def _is_foldable(layer: ConvNorm) -> bool:
 
 def _stage_obstacles(stage: Any) -> Iterator[str]:
     """The hooks and overrides of the modules that a folded stage never calls."""
-    yield from watchers(stage)
+    yield from hooks_and_overrides(stage)
     for block in stage:
-        yield from watchers(block, block.relu)
+        yield from hooks_and_overrides(block, block.relu)
         if block.downsample is not None:
-            yield from watchers(block.downsample)
+            yield from hooks_and_overrides(block.downsample)

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from retina_plugin.compat import narrow_convs
 from retina_plugin.models.fast.fallback import (
+    falls_back,
     foreign_methods,
     hooks,
     overrides,
-    overrides_behind,
-    remembered,
-    steps_aside,
+    overrides_in_bases,
+    record_methods,
 )
 from retina_plugin.models.fast.layout import channels_last_faults, channels_last_trains_faster
 from retina_plugin.ops.fast.focal_sum import has_kernel
@@ -30,7 +30,7 @@ STEPS_THAT_REPAY_COMPILING = 20_000
 
 
 @MODELS.register_module()
-@remembered
+@record_methods
 class ChannelsLastRetinaNet(RetinaNet):
     """Stock's `RetinaNet`, with its keys, state dict and results.
 
@@ -67,7 +67,7 @@ class ChannelsLastRetinaNet(RetinaNet):
     def _choose_layout(self) -> None:
         device = next(self.parameters()).device
         allowed = self.channels_last is not False
-        if allowed and steps_aside(self, 'Channels-last', channels_last_faults(self, device)):
+        if allowed and falls_back(self, 'Channels-last', channels_last_faults(self, device)):
             allowed = False
         self._predicts_channels_last = allowed
 
@@ -88,7 +88,7 @@ class ChannelsLastRetinaNet(RetinaNet):
 
     def parse_losses(self, losses: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
         """Stock's total and values to log, in fewer operations where all are scalars."""
-        is_overridden = any(overrides_behind(self, ChannelsLastRetinaNet, 'parse_losses'))
+        is_overridden = any(overrides_in_bases(self, ChannelsLastRetinaNet, 'parse_losses'))
         loss_names = [name for name in losses if 'loss' in name]
         if is_overridden or not loss_names or not all(map(_holds_only_scalars, losses.values())):
             return super().parse_losses(losses)
@@ -159,11 +159,11 @@ class FastRetinaNet(ChannelsLastRetinaNet):
             return False
         if len(images) == 1 and self._compiled_for_several_images:
             return False  # torch would compile again for the one image left at an epoch's end.
-        return not steps_aside(self, 'Compiling', self._compile_obstacles())
+        return not falls_back(self, 'Compiling', self._compile_obstacles())
 
     def _compile_obstacles(self) -> Iterator[str]:
         """The overrides and hooks that the compiled network would not run."""
-        yield from overrides_behind(self, FastRetinaNet, 'loss')
+        yield from overrides_in_bases(self, FastRetinaNet, 'loss')
         yield from overrides(self.bbox_head, 'loss')
         yield from foreign_methods(self.bbox_head, 'loss_by_feat')
         for part in self.children():
