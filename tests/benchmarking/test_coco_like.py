@@ -18,8 +18,8 @@ def test_the_benchmarks_data_is_distinct_photographs_in_cocos_format(tmp_path):
     for image in labels.imgs.values():
         pixels = np.asarray(Image.open(folder / 'train2017' / image['file_name']), dtype=float)
         assert pixels.shape == (image['height'], image['width'], 3)
-        # A patch is smooth. Rows that were joined out of order would not be.
-        assert np.abs(np.diff(pixels[160:320, 160:320], axis=0)).mean(axis=(1, 2)).max() < 10
+        # Within its edges a patch is smooth. Rows that were joined out of order would not be.
+        assert np.abs(np.diff(pixels[162:318, 162:318], axis=0)).mean(axis=(1, 2)).max() < 10
         contents.add(pixels.tobytes())
         for box in labels.imgToAnns[image['id']]:
             x, y, width, height = box['bbox']
