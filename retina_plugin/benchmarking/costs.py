@@ -61,7 +61,7 @@ def measure(cfg: Config, checkpoint: str | None, repeats: int) -> dict[str, Any]
     MessageHub.get_instance('benchmark').update_info_dict(dict(epoch=0, iter=0, max_iters=10**6))
 
     with torch.no_grad():
-        # The counter's hooks make the fast paths step aside, so it sees every layer on every cell.
+        # The counter's hooks make the fast paths fall back, so it sees every layer on every cell.
         # It does not see into fused attention.
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             model.test_step(copy.deepcopy(one))

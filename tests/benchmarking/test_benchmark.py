@@ -66,7 +66,7 @@ def test_costs_of_ours_and_of_a_stock_config(tiny_config, tmp_path, capfd, monke
     ours, theirs = rows(tmp_path)
     assert hooked == [False] * 4
     shown = ''.join(capfd.readouterr())
-    assert 'steps aside' not in shown
+    assert 'falls back' not in shown
     assert 'batch size' in shown.partition('Not as')[2]
     model = MODELS.build(load_config(tiny_config).model).eval()
     counted = FlopAnalyzer(model, torch.zeros(1, 3, 64, 64)).by_operator()['conv']

@@ -11,7 +11,7 @@ from mmdet.models.dense_heads import RetinaHead
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import load_model
 from retina_plugin.models import PriorRetinaHead
-from retina_plugin.ops.voting import vote
+from retina_plugin.ops.extra.voting import vote
 
 EVERY_BOX = dict(nms_pre=-1, min_bbox_size=-1, score_thr=0, nms=None, max_per_img=None)
 SIZE = (64, 96)

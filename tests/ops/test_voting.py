@@ -7,7 +7,7 @@ import pytest
 import torch
 from torchvision.ops import box_iou
 
-from retina_plugin.ops.voting import vote
+from retina_plugin.ops.extra.voting import vote
 
 BOX = [0.0, 0, 10, 10]
 

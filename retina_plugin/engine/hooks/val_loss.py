@@ -21,7 +21,7 @@ from torch import Tensor
 
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.engine.parts import bare_model
-from retina_plugin.models.fast.fallback import foreign_methods, overrides, steps_aside
+from retina_plugin.models.fast.fallback import falls_back, foreign_methods, overrides
 from retina_plugin.models.head import PriorRetinaHead
 from retina_plugin.ops.fast.paths import takes_gpu_path
 
@@ -50,7 +50,7 @@ class ValLossHook(Hook):
 
     def before_val_epoch(self, runner: Runner) -> None:
         model = bare_model(runner)
-        self._is_active = _has_loss(model, runner.distributed) and not steps_aside(
+        self._is_active = _has_loss(model, runner.distributed) and not falls_back(
             self, 'The validation loss', foreign_methods(model, 'loss', 'extract_feat')
         )
         steps = [type_name(step) for step in dicts_in(runner.cfg.get('val_dataloader'))]

@@ -6,9 +6,9 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
 from retina_plugin.models.targets.protocol import Head
+from retina_plugin.ops.extra.voting import vote
 from retina_plugin.ops.fast.constants import widen
 from retina_plugin.ops.layout import as_rows
-from retina_plugin.ops.voting import vote
 
 
 def outputs_after_vote(

@@ -30,7 +30,7 @@ def falls_back(owner: Any, path: str, obstacles: Iterable[str]) -> bool:
     logged = _logged_paths.setdefault(owner, set())
     if path not in logged:
         logged.add(path)
-        print_log(f'{path} steps aside, because {obstacle}.', 'current')
+        print_log(f'{path} falls back, because {obstacle}.', 'current')
     return True
 
 
@@ -119,10 +119,3 @@ def _is_foreign(value: Any) -> bool:
 
 def _is_in_libraries(module_name: str) -> bool:
     return module_name.partition('.')[0] in _LIBRARIES
-
-
-# EARLIER NAMES, until every importer has the new ones.
-steps_aside = falls_back
-watchers = hooks_and_overrides
-overrides_behind = overrides_in_bases
-remembered = record_methods

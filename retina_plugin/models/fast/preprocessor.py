@@ -15,11 +15,11 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor
 
 from retina_plugin.models.fast.fallback import (
+    falls_back,
     is_traced,
     overrides,
-    overrides_behind,
-    remembered,
-    steps_aside,
+    overrides_in_bases,
+    record_methods,
 )
 from retina_plugin.ops.fast.paths import takes_gpu_path
 
@@ -29,8 +29,8 @@ class _WholeBatch(ImgDataPreprocessor):
 
     def forward(self, data: dict, training: bool = False) -> Any:
         covered = not is_traced() and _is_plain(data, self.device)
-        changes = overrides(self, 'cast_data'), overrides_behind(self, _WholeBatch, 'forward')
-        if not covered or steps_aside(self, 'Moving a batch whole', chain(*changes)):
+        changes = overrides(self, 'cast_data'), overrides_in_bases(self, _WholeBatch, 'forward')
+        if not covered or falls_back(self, 'Moving a batch whole', chain(*changes)):
             return super().forward(data, training)
         images = data['inputs']
         samples = data.get('data_samples')
@@ -68,7 +68,7 @@ class _WholeBatch(ImgDataPreprocessor):
 
 
 @MODELS.register_module()
-@remembered
+@record_methods
 class BatchedDetDataPreprocessor(DetDataPreprocessor, _WholeBatch):
     """`DetDataPreprocessor`, with its keys and results.
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from retina_plugin.ops.voting import vote
+from retina_plugin.ops.extra.voting import vote
 from retina_plugin.runtime.onnx_network import NO_LABEL
 
 TOP_K = 3840  # The most that TensorRT lets one TopK give.

@@ -211,7 +211,7 @@ def test_an_override_changes_what_it_says_and_nothing_else(settings, log):
     head = make_head(**settings, type=Halved)
     for _ in range(2):
         assert_same(head_outcome(head, batch)[0], {**plain, 'loss_cls': plain['loss_cls'] / 2})
-    assert log.text.count('losses steps aside, because Halved overrides loss_by_feat_single') == 1
+    assert log.text.count('losses falls back, because Halved overrides loss_by_feat_single') == 1
 
 
 @pytest.mark.parametrize(
