@@ -11,9 +11,11 @@ NEIGHBOURS = 4
 _DRIFT = 0.045
 _LEAST_DRIFT = 0.25
 _CLEAR = 0.3  # A copy is this much nearer than any other frame is. A video's next frame is not.
-# A search may miss a neighbour that is not 1 + this times nearer than the one that it gives. An
-# exact one would try every frame of a fixed camera, for each of them.
-_SLACK = 2
+_FRAMES = 2  # With this many look-alikes of its own encoding, an image is one of a camera's frames.
+# An exact search tries every frame of a fixed camera, for each of them. So past this many pairs,
+# it may miss a neighbour that is not 1 + _SLACK times nearer than one that it gives.
+_EXACT_UP_TO = 4_000_000
+_SLACK = 8
 
 
 def distances(ours: np.ndarray, theirs: np.ndarray, field: str = 'sketch') -> np.ndarray:
@@ -41,19 +43,26 @@ def _nearest(ours: np.ndarray, theirs: np.ndarray, count: int) -> np.ndarray:
         return np.empty((0, 2), np.int64)
     points, first = np.unique(theirs['sketch'][usable].astype(float), axis=0, return_index=True)
     ranks = range(1, min(count, len(points)) + 1)
-    _, nearest = KDTree(points).query(ours['sketch'][asking].astype(float), ranks, eps=_SLACK)
+    slack = _SLACK if len(asking) * len(points) > _EXACT_UP_TO else 0
+    _, nearest = KDTree(points).query(ours['sketch'][asking].astype(float), ranks, eps=slack)
     return np.column_stack([np.repeat(asking, len(ranks)), usable[first][nearest.ravel()]])
 
 
 def stand_out(pairs: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """(P,) whether a pair is far nearer than any other frame, on either side, is to them."""
     reach = distances(ours[pairs[:, 0]], theirs[pairs[:, 1]]) / _CLEAR
-    our_next, _ = nearest_frames(ours, pairs[:, 0])
-    their_next, _ = nearest_frames(theirs, pairs[:, 1])
+    our_next, _ = _other_frames(ours, pairs[:, 0])
+    their_next, _ = _other_frames(theirs, pairs[:, 1])
     return (our_next > reach) & (their_next > reach)
 
 
-def nearest_frames(pictures: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def are_frames(pictures: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Whether each of these rows is one of a fixed camera's frames."""
+    _, alike = _other_frames(pictures, rows)
+    return alike >= _FRAMES
+
+
+def _other_frames(pictures: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For these rows, the distance to the nearest other frame, and how many look alike.
 
     Another frame has the same encoding and other pixels.

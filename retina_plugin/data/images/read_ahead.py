@@ -1,17 +1,18 @@
-"""Taking images' fingerprints in another process, while this one trains.
+"""Taking images' fingerprints in other processes, while this one trains.
 
 A thread would fight the training loop for Python's lock, and be copied, holding locks of its own,
-into each loader's worker. Nothing depends on the process: what it has not done is done here.
+into each loader's worker. Nothing depends on the processes: what they have not done is done here.
 """
 
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-import weakref
 from collections.abc import Sequence
+from typing import IO
 
 import cv2
 import numpy as np
@@ -25,6 +26,8 @@ from retina_plugin.data.images.fingerprints import (
 from retina_plugin.data.images.reading import ImageFile
 
 _WORTH_A_PROCESS = 200  # Files.
+_CORES_A_PROCESS = 8  # The rest are the loader's. It takes several times as long over an image.
+_MOST_PROCESSES = 16
 _ONE_THREAD = dict(OMP_NUM_THREADS='1', OPENBLAS_NUM_THREADS='1', MKL_NUM_THREADS='1')
 
 
@@ -32,34 +35,38 @@ class ReadAhead:
     """Begins on these files at once. `finish` spares `fingerprints_of` those that are done."""
 
     def __init__(self, files: Sequence[ImageFile]) -> None:
-        self._process: subprocess.Popen | None = None
-        if len(files) < _WORTH_A_PROCESS or is_remembered(files[0]) and is_remembered(files[-1]):
+        self._readers: list[tuple[subprocess.Popen, IO[bytes]]] = []
+        if not files or (is_remembered(files[0]) and is_remembered(files[-1])):  # A resumed run.
             return
-        self._results = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = os.environ | _ONE_THREAD | {'PYTHONPATH': os.pathsep.join(sys.path)}
+        by_cores = math.ceil((os.cpu_count() or 1) / _CORES_A_PROCESS)
+        count = min(by_cores, len(files) // _WORTH_A_PROCESS, _MOST_PROCESSES)
+        for first in range(count):
+            self._start(files[first::count])
+
+    def _start(self, files: Sequence[ImageFile]) -> None:
+        results = tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as listing:
             listing.write(json.dumps(files).encode())
             listing.seek(0)
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 [sys.executable, '-m', __name__],
                 stdin=listing,
-                stdout=self._results,
+                stdout=results,
                 stderr=subprocess.DEVNULL,
-                env=environment,
+                env=os.environ | _ONE_THREAD | {'PYTHONPATH': os.pathsep.join(sys.path)},
             )
-        weakref.finalize(self, self._process.kill)
+        self._readers.append((process, results))
 
     def finish(self) -> None:
-        """End the process, and take what it has found."""
-        if self._process is None:
-            return
-        self._process.kill()
-        self._process.wait()
-        self._process = None
-        with self._results as results:
-            results.seek(0)
-            content = results.read()
-        remember(np.frombuffer(content, FINGERPRINT, len(content) // FINGERPRINT.itemsize))
+        """End the processes, and take what they have found."""
+        while self._readers:
+            process, results = self._readers.pop()
+            process.kill()
+            process.wait()
+            with results:
+                results.seek(0)
+                content = results.read()
+            remember(np.frombuffer(content, FINGERPRINT, len(content) // FINGERPRINT.itemsize))
 
 
 def _main() -> None:
@@ -67,7 +74,7 @@ def _main() -> None:
     cv2.setNumThreads(1)
     parent = os.getppid()
     for path, (width, height) in json.load(sys.stdin):
-        if os.getppid() != parent:  # The run was killed.
+        if os.getppid() != parent:  # The run has ended.
             return
         sys.stdout.buffer.write(fingerprint_of(ImageFile(path, (width, height))).tobytes())
         sys.stdout.buffer.flush()

@@ -16,9 +16,9 @@ from retina_plugin.data.images.comparing import difference, is_augmented_copy, s
 from retina_plugin.data.images.fingerprints import fingerprints_of
 from retina_plugin.data.images.look_alikes import (
     NEIGHBOURS,
+    are_frames,
     look_alike,
     look_alikes,
-    nearest_frames,
     same_keys,
     stand_out,
 )
@@ -28,7 +28,6 @@ from retina_plugin.data.labels.records import Split, real_paths
 
 _MOST_IN_DOUBT = 300  # Pairs that `evident_copies` decodes.
 _MOST_OF_A_NAME = 200  # Pairs. With more, Roboflow's name is a camera's `image.jpg`.
-_FRAMES = 2  # With this many look-alikes of its own encoding, an image is one of a camera's frames.
 _SAVED_ALIKE = 0.1  # Grey levels by which a frame differs, if it is saved again just as it was.
 _CLEARLY_BEST = 0.8
 _FRAMES_TRIED = 12
@@ -129,9 +128,7 @@ def _confirmed(
     pairs = pairs[look_alike(our_prints[pairs[:, 0]], their_prints[pairs[:, 1]])]
     if not len(pairs):
         return pairs
-    _, our_frames = nearest_frames(our_prints, pairs[:, 0])
-    _, their_frames = nearest_frames(their_prints, pairs[:, 1])
-    among_frames = np.maximum(our_frames, their_frames) >= _FRAMES
+    among_frames = are_frames(our_prints, pairs[:, 0]) | are_frames(their_prints, pairs[:, 1])
     saved_alike = our_prints['encoding'][pairs[:, 0]] == their_prints['encoding'][pairs[:, 1]]
 
     # Comparing each frame with all its look-alikes would take many times as long as decoding it.

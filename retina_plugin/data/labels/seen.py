@@ -16,6 +16,7 @@ from retina_plugin.data.images.fingerprints import (
     sketch_keys,
 )
 from retina_plugin.data.images.look_alikes import (
+    are_frames,
     distances,
     look_alike,
     look_alikes,
@@ -34,6 +35,7 @@ _ROW_OF_FORMAT_3 = np.dtype([('sketch', '<f2', SKETCH_LENGTH), ('share', '<f4'),
 # How far an ordinary copy moves a sketch: these grey levels, and more over its shorter side.
 _DRIFT = 0.25
 _DRIFT_BY_SIDE = 50
+_DRIFT_SAVED_ALIKE = 0.015  # If it is saved again just as it was.
 _FAINTEST = 15  # Levels by which an object differs from what it hides, in grey or in colour.
 
 
@@ -143,12 +145,15 @@ class Seen:
         is_resized = (places.sizes[pairs[:, 0]] != self.places.sizes[pairs[:, 1]]).any(axis=1)
         pairs = pairs[is_resized | self._barely_differ(prints, places, pairs)]
 
-        # An object that stands still has one box in many frames. Those come from the camera with
-        # one encoding and other pixels, so another such image is another frame.
+        # A camera's later frame can have a recorded one's boxes, if the object stands still or
+        # comes back. It then has that one's encoding too, where a copy would have another.
+        asked = prints[pairs[:, 0]]
         recorded = self.fingerprints[pairs[:, 1]]
-        saved_alike = prints['encoding'][pairs[:, 0]] == recorded['encoding']
-        frames = np.bincount(pairs[saved_alike, 0], minlength=len(prints))
-        return pairs[frames[pairs[:, 0]] < 2]
+        is_frame = asked['encoding'] == recorded['encoding']
+        is_frame[is_frame] = are_frames(self.fingerprints, pairs[is_frame, 1])
+        is_only_match = np.bincount(pairs[:, 0], minlength=len(prints))[pairs[:, 0]] == 1
+        is_saved_again = is_only_match & (distances(asked, recorded) <= _DRIFT_SAVED_ALIKE)
+        return pairs[~is_frame | is_saved_again]
 
     def _confirmed_by_sketch(
         self, prints: np.ndarray, places: Places, unknown: np.ndarray

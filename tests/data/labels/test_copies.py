@@ -138,7 +138,7 @@ def test_what_another_process_has_read_is_not_read_again(tmp_path, decoded, monk
     monkeypatch.setattr(read_ahead, '_WORTH_A_PROCESS', 1)
     split = saved(tmp_path, photos(range(3)))
     ahead = read_ahead.ReadAhead(split.files())
-    assert ahead._process.wait() == 0
+    assert {process.wait() for process, _ in ahead._readers} == {0}
     ahead.finish()
     found = split.fingerprints
     assert not decoded

@@ -5,6 +5,7 @@ import base64
 import numpy as np
 import pytest
 from helpers.frames import frames, photos, relabelled, saved, shot
+from PIL import Image
 
 from retina_plugin.data.labels.records import followed_by
 from retina_plugin.data.labels.seen import NEW, Seen
@@ -51,6 +52,19 @@ def test_frames_in_which_nothing_moves_are_new(tmp_path, still):
     seen = trained_on(saved(tmp_path / 'train', frames(range(6), 0, still, noise=3)))
     later = saved(tmp_path / 'later', frames(range(4, 10), 0, still, noise=3))
     assert seen.trained(later).tolist() == [1, 1] + [NEW] * 4
+
+
+def test_a_later_frame_is_new_though_its_object_is_where_another_was(tmp_path):
+    seen = trained_on(saved(tmp_path / 'train', frames(range(6), noise=3)))
+    later = [shot(0, boxes, noise=3, seed=99) for _, boxes in frames(range(6))]
+    assert (seen.trained(saved(tmp_path / 'later', later)) == NEW).all()
+
+
+def test_frames_that_are_saved_again_just_as_they_were_are_known(tmp_path):
+    shots = frames(range(12), side=4)
+    split = saved(tmp_path / 'train', shots)
+    opened = [(Image.open(path), boxes) for path, (_, boxes) in zip(split.images.path, shots)]
+    assert (trained_on(split).trained(saved(tmp_path / 'again', opened)) == 1).all()
 
 
 def test_any_number_of_copies_is_found(tmp_path):
