@@ -1,6 +1,5 @@
 """Where a network is faster in the channels-last memory layout, and where that layout is unsafe."""
 
-from functools import cache
 from types import FunctionType
 
 import torch
@@ -33,7 +32,6 @@ def _may_pool_with_padding(module: nn.Module) -> bool:
     return _calls_avg_pool2d(type(module))
 
 
-@cache
 def _calls_avg_pool2d(cls: type) -> bool:
     """Whether a method of the class names that function. Its padding can't be read from here."""
     return any(
