@@ -49,7 +49,9 @@ class Raster:
     def __init__(
         self, samples: Samples, reading: Input | None = None, name: str = 'The image'
     ) -> None:
-        self._samples, self._reading, self.name = samples, reading or Input(), name
+        self._samples = samples
+        self._reading = reading or Input()
+        self.name = name
         self._bands = chosen_bands(name, samples.shape[2], samples.colours, self._reading.bands)
         self._corner = (0, 0)
         self._own: list[Scaling] = []  # Worked out once, for this and for its parts.
@@ -64,7 +66,8 @@ class Raster:
         """A part of this, as an image of its own. The window is cut to the image."""
         x1, y1, x2, y2 = np.clip(window, 0, self.size * 2).astype(int).tolist()
         part = copy.copy(self)
-        part._corner, part.size = (self._corner[0] + x1, self._corner[1] + y1), (x2 - x1, y2 - y1)
+        part._corner = self._corner[0] + x1, self._corner[1] + y1
+        part.size = x2 - x1, y2 - y1
         return part
 
     def read(self, window: Sequence[int] | None = None, *, bgr: bool = False) -> Block:
@@ -115,13 +118,15 @@ class Raster:
             for side in self.size
         )
         step = 1 if len(xs) * len(ys) <= 4 else 3
-        found, smooth = list[np.ndarray](), list[np.ndarray]()
+        found = []
+        smooth = []
         for y, x in itertools.product(ys, xs):
             values, no_data = self._values((x, y, x + _PROBE, y + _PROBE))
             with np.errstate(over='ignore'):
                 medians = cv2.medianBlur(np.nan_to_num(values.astype(np.float32, 'C')), 3)
-            for kept, each in ((found, values), (smooth, medians)):
-                kept.append((each.reshape(-1, 3) if no_data is None else each[~no_data])[::step])
+            has_data = np.ones(values.shape[:2], bool) if no_data is None else ~no_data
+            found.append(values[has_data][::step])
+            smooth.append(medians[has_data][::step])
         return _without_strays(np.concatenate(found).ravel(), np.concatenate(smooth).ravel())
 
     def _values(self, window: Sequence[int] | None) -> Block:
@@ -155,10 +160,10 @@ def _without_strays(values: np.ndarray, medians: np.ndarray) -> np.ndarray:
     if values.dtype.kind in 'iu':
         saturated = medians == np.iinfo(values.dtype).max
         medians = medians[~saturated] if saturated.sum() < _GLINTS * len(medians) else medians
-    if not len(medians) or (low := np.float64(medians.min())) == (
-        high := np.float64(medians.max())
-    ):
+    if not len(medians) or medians.min() == medians.max():
         return values  # On an even ground, the specks are the picture.
+    low = np.float64(medians.min())
+    high = np.float64(medians.max())
     margin = 2 * (high - low)
     return values[(values >= low - margin) & (values <= high + margin)]
 
