@@ -30,15 +30,19 @@ def require_data(cfg: Config, stages: Sequence[str]) -> None:
 def preflight(cfg: Config, stages: Sequence[str]) -> None:
     """Run the data package's quick checks on the splits that these stages read."""
     wanted: dict[int, tuple[Any, list[str], list[str]]] = {}
-    for stage, dataset in ((name, one) for name in stages for one in datasets_of(cfg, name)):
-        if type_name(dataset) == 'RetinaDataset':
+    for stage in stages:
+        evaluators = dicts_in(cfg.get(f'{stage}_evaluator'))
+        only_predicts = any(evaluator.get('format_only') for evaluator in evaluators)
+        for dataset in datasets_of(cfg, stage):
+            if type_name(dataset) != 'RetinaDataset':
+                continue
             data, split = DATASETS.build({**dataset, 'lazy_init': True}).read()
             _, splits, unscored = wanted.setdefault(id(data), (data, [], []))
             splits.append(split)
-            if any(part.get('format_only') for part in dicts_in(cfg.get(f'{stage}_evaluator'))):
+            if only_predicts:
                 unscored.append(split)
-    for each in wanted.values():
-        checks.preflight(*each)
+    for data, splits, unscored in wanted.values():
+        checks.preflight(data, splits, unscored)
 
 
 def classes_of(dataset: Any) -> list[str]:

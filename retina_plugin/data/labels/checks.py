@@ -75,7 +75,8 @@ def obstacle(data: DataSet, name: str, needs_boxes: bool = True) -> str | None:
 def lost_images(data: DataSet, given: str) -> str | None:
     """With most images lost, the folder is wrong or the download unfinished."""
     lost = [one for one in data.findings if one.kind in _LOST and one.split == given]
-    count, kept = sum(finding.count for finding in lost), len(data.given.get(given, ()))
+    count = sum(finding.count for finding in lost)
+    kept = len(data.given.get(given, ()))
     if count <= kept:
         return None
     examples = '; '.join(example for finding in lost for example in finding.examples[:3])

@@ -68,7 +68,8 @@ def _drop(split: Split, which: np.ndarray, kind: str, name: str, findings: Findi
 
 
 def _outside(split: Split) -> np.ndarray:
-    xyxy, size = split.boxes.xyxy, split.images.size[split.boxes.image]
+    xyxy = split.boxes.xyxy
+    size = split.images.size[split.boxes.image]
     return ((xyxy[:, :2] >= size) | (xyxy[:, 2:] <= 0)).any(1)
 
 
@@ -139,7 +140,9 @@ def _look_at(file: ImageFile) -> tuple[Size, list[tuple[str, str]]]:
 
 def _note_what_is_kept(split: Split, name: str, findings: Findings) -> None:
     boxes = split.boxes
-    low, high, size = boxes.xyxy[:, :2], boxes.xyxy[:, 2:], split.images.size[boxes.image]
+    low = boxes.xyxy[:, :2]
+    high = boxes.xyxy[:, 2:]
+    size = split.images.size[boxes.image]
     for kind, which in (
         ('thin_box', (high - low < THIN).any(1)),
         ('overhanging_box', ((low < -1.5) | (high > size + 1.5)).any(1)),

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from retina_plugin.data.images.comparing import difference, is_augmented_copy, same_bytes
-from retina_plugin.data.images.fingerprints import fingerprints_of
+from retina_plugin.data.images.fingerprints import FINGERPRINT, fingerprints_of
 from retina_plugin.data.images.look_alikes import (
     NEIGHBOURS,
     are_frames,
@@ -204,10 +204,9 @@ def _fingerprints_in(ours: Split, theirs: Split, pairs: np.ndarray) -> list[np.n
     """Each split's fingerprints, which are blank but for the images in `pairs`."""
     both = []
     for split, rows in zip((ours, theirs), map(np.unique, pairs.T)):
-        known = fingerprints_of(split.files(rows))
-        prints = np.zeros(len(split), known.dtype)
+        prints = np.zeros(len(split), FINGERPRINT)
         prints['sketch'] = np.nan
-        prints[rows] = known
+        prints[rows] = fingerprints_of(split.files(rows))
         both.append(prints)
     return both
 

@@ -48,7 +48,8 @@ class JoinedData(DataSet):
     def __init__(
         self, parts: Sequence[DataSet], options: DataOptions, corrections: Sequence[DataSet] = ()
     ) -> None:
-        self.options, self._notes = options, Findings()
+        self.options = options
+        self._notes = Findings()
         names = join_names([one.classes for one in (*parts, *corrections)], self._notes)
         classes, edited = edit_names(names, options.rename, options.leave_out)
         # For each part, the array that turns its labels into ours, or into -1.
@@ -86,7 +87,8 @@ class JoinedData(DataSet):
         return None if model_labelled else part.splits.get(name)
 
     def open_images(self, splits: Iterable[str]) -> None:
-        splits, changed = list(splits), False
+        splits = list(splits)
+        changed = False
         for part in self.parts:
             before = part.splits
             part.open_images(name for name in splits if name in before)
@@ -97,7 +99,8 @@ class JoinedData(DataSet):
     def _make_splits(self) -> None:
         found = [finding for part in self.parts for finding in part.findings]
         # The splits of corrections are not ours, so what was found in them bears on every one.
-        found += (replace(one, split=None) for each in self._corrections for one in each.findings)
+        for corrections in self._corrections:
+            found += (replace(finding, split=None) for finding in corrections.findings)
         self.findings = Findings([*found, *self._notes])
         pieces = {name: self._pieces(name) for name in ORDER}
         if len(pieces[ALL]) < sum(not part.model_labelled for part in self.parts):
@@ -184,13 +187,18 @@ def _join(pieces: list[_Piece], name: str, findings: Findings) -> Split:
     findings = Findings() if name == ALL else findings  # It repeats the other splits.
     row_of: dict[str, int] = {}
     labelled: list[frozenset[int]] = []
-    images, boxes, dropped = [], [], 0
+    images = []
+    boxes = []
+    dropped = 0
     for piece in pieces:
-        split, paths = piece.split, real_paths(piece.split)
+        split = piece.split
+        paths = real_paths(split)
         rows = np.array([row_of.get(path, -1) for path in paths], np.int64)
-        new, overruled = rows < 0, np.zeros(len(split.boxes.label), bool)
+        new = rows < 0
+        overruled = np.zeros(len(split.boxes.label), bool)
         for image in np.flatnonzero(~new).tolist():
-            own, earlier = split.rows_of(image), labelled[rows[image]]
+            own = split.rows_of(image)
+            earlier = labelled[rows[image]]
             overruled[own] = [label in earlier for label in split.boxes.label[own].tolist()]
             labelled[rows[image]] = earlier | piece.labelled
         note_boxes(split, overruled, 'overruled_box', name, findings)
@@ -199,13 +207,15 @@ def _join(pieces: list[_Piece], name: str, findings: Findings) -> Split:
         row_of.update(zip(paths, rows.tolist()))
         labelled += [piece.labelled] * int(new.sum())
         split = split.keep_boxes(~overruled)
-        place, guests = split.boxes.place.copy(), ~new[split.boxes.image]
+        place = split.boxes.place.copy()
+        guests = ~new[split.boxes.image]
         homes = split.images.source[split.boxes.image[guests]]
         place[guests] = [f'{at} of {home}' for at, home in zip(place[guests], homes)]
         images.append(split.keep_images(new).images)
         boxes.append(replace(split.boxes, image=rows[split.boxes.image], place=place))
         dropped += split.dropped
-    columns, box_columns = stacked(images), stacked(boxes)
+    columns = stacked(images)
+    box_columns = stacked(boxes)
     if len(pieces) > 1 and len(set(columns['id'].tolist())) < len(labelled):
         columns['id'] = np.arange(len(labelled))
     order = np.argsort(box_columns['image'], kind='stable')

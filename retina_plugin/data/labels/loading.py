@@ -57,11 +57,11 @@ def load_data(
         return _cache[key][0]
     # --format and --images settle what a set leaves open, and need not suit each of several.
     several = len(paths) > 1
-    sources = [Source(each, folder, images_optional=several, options=how) for each in paths]
+    sources = [Source(path, folder, images_optional=several, options=how) for path in paths]
     parts = [_load(source, several, other, whole, hold_out) for source in sources[:1]]
     parts += [_load(source, several, None, whole, hold_out) for source in sources[1:]]
     own = replace(how, val_data=None)
-    sources += [Source(each, folder, images_optional=True, options=own) for each in fixes]
+    sources += [Source(fix, folder, images_optional=True, options=own) for fix in fixes]
     corrections = list(map(_load_corrections, sources[len(paths) :]))
     joined = several or how.rename or how.leave_out or corrections
     data = JoinedData(parts, how, corrections) if joined else parts[0]
@@ -78,7 +78,8 @@ def load_data(
 def _load(
     source: Source, one_of_several: bool, val_data: Path | None, whole: bool, hold_out: bool
 ) -> DataSet:
-    findings, format = source.findings, source.options.format
+    findings = source.findings
+    format = source.options.format
     source.split = 'train' if source.options.val_data else ALL
     format, drafts = readers.read(source, None if one_of_several else format, preferred=format)
     if source.options.val_data:
@@ -87,7 +88,8 @@ def _load(
         drafts['val'] = _read_validation(source, format, val_data)
     drafts = {name: drafts[name] for name in ORDER if name in drafts}
     classes, labels = unite(list(drafts.values()), findings)
-    given, category_ids = {}, {}
+    given = {}
+    category_ids = {}
     for (name, draft), lookup in zip(drafts.items(), labels):
         given[name] = cleaning.clean(draft.to_split(lookup), name, draft.relative, findings)
         ids = draft.category_ids.items()
@@ -105,7 +107,8 @@ def _load(
     data.model_labelled = source.model_labelled
     trains_whole = source.options.val_data or (one_of_several and data.model_labelled)
     if data.seeded_from and not trains_whole:
-        held_out, count = len(data.splits['val']), len(given[data.seeded_from])
+        held_out = len(data.splits['val'])
+        count = len(given[data.seeded_from])
         where = f' of {source.path}' if one_of_several else ''
         example = f'{held_out:,} of {count:,} images{where} are held out; --val-data names another'
         findings.add('seeded_split', None, example)

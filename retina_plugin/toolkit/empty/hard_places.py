@@ -25,7 +25,8 @@ class HardPlaces:
     """
 
     def __init__(self, views: int, digest: str) -> None:
-        self.digest, self.round = digest, -1
+        self.digest = digest
+        self.round = -1
         self.boxes = np.zeros((views, _PLACES, 4), np.float32)
         self.scores = np.zeros((views, _PLACES), np.float32)
         self.looked = np.full(views, -1)  # The round.
@@ -37,8 +38,10 @@ class HardPlaces:
 
     def take_up(self, state: Mapping[str, Any] | None) -> None:
         if state and state['digest'] == self.digest:
-            self.boxes, self.scores = state['boxes'].numpy(), state['scores'].numpy()
-            self.looked, self.round = state['looked'].numpy(), state['round']
+            self.boxes = state['boxes'].numpy()
+            self.scores = state['scores'].numpy()
+            self.looked = state['looked'].numpy()
+            self.round = state['round']
             self._add_up()
 
     def due(self, count: int, rng: np.random.Generator) -> list[int]:
@@ -53,8 +56,10 @@ class HardPlaces:
         """Take what was found, by view, in this round."""
         for view, boxes in found.items():
             best = boxes.best_first().select(slice(_PLACES))
-            self.scores[view], self.looked[view] = 0, self.round
-            self.boxes[view, : len(best)], self.scores[view, : len(best)] = best.boxes, best.scores
+            self.looked[view] = self.round
+            self.scores[view] = 0
+            self.scores[view, : len(best)] = best.scores
+            self.boxes[view, : len(best)] = best.boxes
         self._add_up()
 
     def _add_up(self) -> None:
@@ -66,5 +71,5 @@ class HardPlaces:
         drawn = np.searchsorted(self._totals, rng.random(count) * self._totals[-1], side='right')
         return [
             Pick(view, tuple(self.boxes[view, place].tolist()) if place < _PLACES else None)
-            for view, place in (divmod(each, _PLACES + 1) for each in drawn.tolist())
+            for view, place in (divmod(index, _PLACES + 1) for index in drawn.tolist())
         ]

@@ -39,7 +39,8 @@ from retina_plugin.toolkit.empty.hard_places import HARD_PLACES, HardPlaces
 from retina_plugin.toolkit.empty.looking import look_at
 from retina_plugin.toolkit.empty.samples import EmptyDataset, Pick, Views, boxed_behind
 
-_POOL, _POOL_A_SAMPLE = 2000, 5  # Images that are opened: this many, or this many a labelled one.
+_POOL = 2000  # Images that are opened: this many, or the next number for each labelled one.
+_POOL_A_SAMPLE = 5
 _HELD = 100  # Views that are held out: this many, or as many as validation has.
 _MOST_DRAWS = 2  # Of a view in an epoch, on average, so that a few don't fill every batch.
 _MOST_REPEATS = 20  # So that one box in a few held-out images doesn't decide a threshold.
@@ -81,7 +82,9 @@ class EmptyImagesHook(RunExtension):
         most: int | None = None,
     ) -> None:
         numbers = share, survey, footage, 1 if most is None else most - 1
-        if not all(isinstance(each, int | float) and 0 <= each < math.inf for each in numbers):
+        if not all(
+            isinstance(number, int | float) and 0 <= number < math.inf for number in numbers
+        ):
             raise UserError('EmptyImagesHook takes no number under 0, and `most` from 1 up.')
         self.folders = [folders] if isinstance(folders, str) else list(folders)
         self.share = share
@@ -94,9 +97,11 @@ class EmptyImagesHook(RunExtension):
     def before_run(self, runner: Runner) -> None:
         if not isinstance(runner.optim_wrapper, BaseOptimWrapper):  # It only scores.
             return
-        loop, cfg = runner.train_loop, runner.cfg
+        loop = runner.train_loop
+        cfg = runner.cfg
         _require_room(runner)
-        self._tile, self._classes = input_of(cfg).tile, classes_of(loop.dataloader.dataset)
+        self._tile = input_of(cfg).tile
+        self._classes = classes_of(loop.dataloader.dataset)
         self._choose_images(runner)
         to_train = unshared(datasets_of(cfg, 'train')[0]['pipeline'])
         for step in dicts_in(to_train):
@@ -116,7 +121,8 @@ class EmptyImagesHook(RunExtension):
         batch = cfg.train_dataloader.get('batch_size', 1)
         self._rate = min(self.share * batch, _MOST_DRAWS * len(views) / steps / runner.world_size)
         self._count = math.ceil(self.survey * self._period * batch * runner.world_size)
-        self._seed, self._rank = runner.seed, runner.rank
+        self._seed = runner.seed
+        self._rank = runner.rank
         loop.batches.extra = self._picks
         loop.dataloader.dataset.read_extra_from(views)
         runner.logger.info(
@@ -156,8 +162,9 @@ class EmptyImagesHook(RunExtension):
             )
 
     def _windows(self, split: Split) -> list[list[Any]]:
-        tile, sizes = self._tile, split.images.size.tolist()
-        return [tile_windows(w, h, tile).tolist() if tile else [None] for w, h in sizes]
+        if not self._tile:
+            return [[None]] * len(split)
+        return [tile_windows(*size, self._tile).tolist() for size in split.images.size.tolist()]
 
     def _dataset(self, records: Split, pipeline: Any, test_mode: bool) -> EmptyDataset:
         metainfo = dict(classes=self._classes)
@@ -182,7 +189,8 @@ class EmptyImagesHook(RunExtension):
         self.places.take_up(runner.message_hub.get_info(HARD_PLACES))
 
     def before_train_epoch(self, runner: Runner) -> None:
-        places, now = self.places, runner.iter // self._period
+        places = self.places
+        now = runner.iter // self._period
         if now == places.round:  # The run was resumed after this survey.
             return
         places.round = now
@@ -201,7 +209,8 @@ class EmptyImagesHook(RunExtension):
             return
         found = look_at(runner, self._held)
         for metric in retina_metrics(runner.val_evaluator):
-            if (alone := metric.evaluation) is None:  # As on every rank but the first.
+            alone = metric.evaluation
+            if alone is None:  # As on every rank but the first.
                 continue
             repeats = min(math.ceil(self.footage * len(alone.results) / len(found)), _MOST_REPEATS)
             metric.evaluation = both = replace(alone, empty=found, empty_repeats=repeats)
@@ -218,8 +227,8 @@ def _require_room(runner: Runner) -> None:
         raise UserError("--empty needs runner_type='RetinaRunner' and one of stock's usual loops.")
     if not datasets_of(cfg, 'val', 'test'):
         raise UserError('--empty needs a val_dataloader, to know how the model is shown an image.')
-    wrappers = dicts_in(cfg.train_dataloader.dataset)
-    if mixer := next((each for each in wrappers if {'dataset', 'pipeline'} <= each.keys()), None):
-        raise UserError(f'--empty cannot go through the pipeline of {type_name(mixer)}.')
+    for wrapper in dicts_in(cfg.train_dataloader.dataset):
+        if {'dataset', 'pipeline'} <= wrapper.keys():
+            raise UserError(f'--empty cannot go through the pipeline of {type_name(wrapper)}.')
     if cfg.model.get('bbox_head', {}).get('ignore_background_above') is not None:
         raise UserError('--missing-labels would ignore the false alarms that --empty trains on.')

@@ -17,7 +17,7 @@ class _Gather(BaseMetric):
     default_prefix = 'all'
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
-        self.results += [result_of(each, needs_truth=False) for each in data_samples]
+        self.results += [result_of(sample, needs_truth=False) for sample in data_samples]
 
     def compute_metrics(self, results: list[ImageResult]) -> dict[str, Any]:
         return dict(found=results)

@@ -19,7 +19,9 @@ class EmptyDataset(RetinaDataset):
 
     def load_data_list(self) -> list[int]:
         assert self._settled is not None
-        self.records, self._labels, self._has_scores = self._settled, np.empty(0, int), False
+        self.records = self._settled
+        self._labels = np.empty(0, int)
+        self._has_scores = False
         self.unlabelled = [()] * len(self.records)
         return list(range(len(self.records)))
 

@@ -49,7 +49,8 @@ def unseen_empty(
 
 def false_alarms_in(empty: Split, detector: Detector) -> FalseAlarms:
     """Every box that the detector gives."""
-    paths, results = empty.images.path, []
+    paths = empty.images.path
+    results = []
     found = detector.stream(progress('Empty images', paths))
     for row, (boxes, size) in enumerate(zip(found, empty.images.size.tolist(), strict=True)):
         sample = dict(img_id=row, img_path=paths[row], ori_shape=size[::-1], capped=boxes.capped)
@@ -63,10 +64,12 @@ def summary_of(alarms: FalseAlarms) -> list[str]:
     """The count, and the classes with the most."""
     images = len(alarms.results)
     most = sorted(alarms.by_class.items(), key=lambda item: -item[1])[:_CLASSES_SHOWN]
-    capped = sum(each.capped for each in alarms.results)
-    return [
+    lines = [
         f'False alarms: {alarms.per_image:.3f} an image ({alarms.count:,} in '
         f'{alarms.images_with_any:,} of {images:,} empty images)',
         *(f'  {count / images:.3f}  {printable(name)}' for name, count in most if count),
-        *[f'The cap on detections cut some off in {capped:,} of them.'] * bool(capped),
     ]
+    capped = sum(result.capped for result in alarms.results)
+    if capped:
+        lines.append(f'The cap on detections cut some off in {capped:,} of them.')
+    return lines

@@ -65,10 +65,12 @@ class TeacherHook(RunExtension):
     flag = '--teacher'
 
     def __init__(self, checkpoint: str, features: float = 2.0, outputs: float = 1.0) -> None:
-        weights = features, outputs
-        if not all(isinstance(each, int | float) and 0 <= each < math.inf for each in weights):
-            raise UserError("TeacherHook's features and outputs must be numbers from 0 up.")
-        self.checkpoint, self.features, self.outputs = checkpoint, features, outputs
+        for weight in (features, outputs):
+            if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
+                raise UserError("TeacherHook's features and outputs must be numbers from 0 up.")
+        self.checkpoint = checkpoint
+        self.features = features
+        self.outputs = outputs
         self._attached = ExitStack()
         self._kept: dict[Any, Any] = {}  # What parts of the student gave in this pass.
 
@@ -89,7 +91,8 @@ class TeacherHook(RunExtension):
             raise UserError(f'This run would replace its teacher {own}. Give another --work-dir.')
         classes = classes_of(runner.train_dataloader.dataset)
         labels = teachers_labels(self.file, self.checkpoint, classes)
-        ours, theirs = input_of(runner.cfg), input_of(self.file.config)
+        ours = input_of(runner.cfg)
+        theirs = input_of(self.file.config)
         if ours.bands != theirs.bands:
             raise UserError(
                 f'The teacher {self.checkpoint} reads other bands. Give the same --bands.\n'
@@ -105,7 +108,7 @@ class TeacherHook(RunExtension):
         self._teacher: Any = self.file.build().requires_grad_(False).to(device)
         self._labels = torch.tensor(labels, device=device)
         self._neck = getattr(student, 'neck', None) or getattr(student, 'backbone', None)
-        heads = (getattr(each, 'bbox_head', None) for each in (student, self._teacher))
+        heads = (getattr(model, 'bbox_head', None) for model in (student, self._teacher))
         self._by_outputs = bool(self.outputs) and distillation.share_anchors(*heads)
         self._by_features = bool(self.features) and self._neck is not None
         if not self._by_outputs and not self._by_features:
@@ -117,13 +120,15 @@ class TeacherHook(RunExtension):
     def before_train(self, runner: Runner) -> None:
         if not hasattr(self, '_teacher'):  # Under MMEngine's own runner.
             self.check(runner)
-        ways = ['features'] * self._by_features + ['scores and boxes'] * self._by_outputs
+        used = {'features': self._by_features, 'scores and boxes': self._by_outputs}
+        ways = [way for way, is_used in used.items() if is_used]
         runner.logger.info(f'Learning from the teacher {self.checkpoint}: its {", ".join(ways)}.')
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         # Only for the step, so that validation and copies of the model meet no hook.
         self._attached.close()
-        student, attach = bare_model(runner), self._attached.enter_context
+        student = bare_model(runner)
+        attach = self._attached.enter_context
         attach(student.register_forward_hook(self._add_losses, with_kwargs=True))
         if self._by_features:
             attach(self._neck.register_forward_hook(self._keep))  # type: ignore[union-attr]
@@ -142,7 +147,9 @@ class TeacherHook(RunExtension):
         if not isinstance(losses, dict):  # Another hook has the model predict.
             return losses
         images: Tensor = args[0] if args else named['inputs']
-        teacher, kept, self._kept = self._teacher, self._kept, {}
+        teacher = self._teacher
+        kept = self._kept
+        self._kept = {}
         with torch.no_grad():
             preprocessors = teacher.data_preprocessor, student.data_preprocessor
             shown = distillation.shown_to(*preprocessors, images)
@@ -153,9 +160,11 @@ class TeacherHook(RunExtension):
                 raise UserError(f'No map of the teacher {self.checkpoint} has the stride of ours.')
             losses['loss_teacher_features'] = self.features * distillation.feature_loss(pairs)
         if self._by_outputs:
-            head, other = student.bbox_head, teacher.bbox_head
-            both = distillation.output_losses(head, kept[head], other, other(theirs), self._labels)
-            losses['loss_teacher_cls'], losses['loss_teacher_bbox'] = (
-                self.outputs * each for each in both
+            head = student.bbox_head
+            other = teacher.bbox_head
+            on_scores, on_boxes = distillation.output_losses(
+                head, kept[head], other, other(theirs), self._labels
             )
+            losses['loss_teacher_cls'] = self.outputs * on_scores
+            losses['loss_teacher_bbox'] = self.outputs * on_boxes
         return losses
