@@ -133,7 +133,7 @@ def _cells_of_jpeg(path: str, pixels: Any) -> tuple[list[np.ndarray], object]:
         is_stored_as_rgb = image.info.get('adobe_transform') == 0
         mode = 'L' if is_stored_as_rgb or image.mode != 'RGB' else 'YCbCr'
         _, (_, _, width, height) = image.draft(mode, (56, 56))  # type: ignore[misc]
-        values = np.atleast_3d(image if image.mode == mode else image.convert(mode))
+        values = np.atleast_3d(np.asarray(image.convert(mode)))
         tables = image.quantization
     pixels.update(values.tobytes())
     down = _shares(height)

@@ -164,7 +164,8 @@ class EmptyImagesHook(RunExtension):
     def _windows(self, split: Split) -> list[list[Any]]:
         if not self._tile:
             return [[None]] * len(split)
-        return [tile_windows(*size, self._tile).tolist() for size in split.images.size.tolist()]
+        sizes = split.images.size.tolist()
+        return [tile_windows(width, height, self._tile).tolist() for width, height in sizes]
 
     def _dataset(self, records: Split, pipeline: Any, test_mode: bool) -> EmptyDataset:
         metainfo = dict(classes=self._classes)
