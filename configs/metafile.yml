@@ -1,5 +1,5 @@
 # Each figure was either measured by the entry's Commands, or has a Source that published it. Those on
-# BCCD were measured with release 0.2 or before. No entry has weights to download.
+# Aquarium were scored with --max-detections 10000. No entry has weights to download.
 Collections:
   - Name: retina-plugin
     Metadata:
@@ -59,6 +59,7 @@ Models:
       Epochs: 20
       Commands:
         - retina train retinanet_dinov2_fpn_focal_lite --data aquarium --seed 0 --work-dir run
+          --cfg-options auto_views=False model.bbox_head.voting=False
     Results:
       - Task: Object Detection
         Dataset: Aquarium
@@ -78,21 +79,6 @@ Models:
       - Task: Object Detection
         Dataset: BCCD
         Metrics: {box AP: 55.3, box AP50: 91.1}
-
-  - Name: retinanet_r18_fpn_focal_small_plus
-    In Collection: retina-plugin
-    Config: configs/retinanet_r18_fpn_focal_small_plus.py
-    Metadata:
-      Training Data: BCCD
-      Epochs: 14
-      Commands:
-        - retina train retinanet_r18_fpn_focal_small_plus --data BCCD --epochs 14 --work-dir run
-          --cfg-options randomness.seed=0 train_cfg.val_interval=2
-        - retina test retinanet_r18_fpn_focal_small_plus run/model.pth --data BCCD --split test
-    Results:
-      - Task: Object Detection
-        Dataset: BCCD
-        Metrics: {box AP: 58.9, box AP50: 91.6}
 
   - Name: retinanet_r50_fpn_focal
     In Collection: retina-plugin
