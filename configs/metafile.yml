@@ -1,5 +1,6 @@
 # Each figure was either measured by the entry's Commands, or has a Source that published it. Those on
-# Aquarium were scored with --max-detections 10000. No entry has weights to download.
+# Aquarium were scored with --max-detections 10000, and that on BCCD is of release 0.2. No entry has
+# weights to download.
 Collections:
   - Name: retina-plugin
     Metadata:

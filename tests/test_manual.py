@@ -24,10 +24,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / 'README.md', ROOT / 'CHANGELOG.md', *sorted((ROOT / 'docs').glob('*.md'))]
 each_page = pytest.mark.parametrize('page', PAGES, ids=lambda page: page.name)
 NOT_OURS = {
-    *('--gpus-per-node', '--gpus-per-task'),
-    *('--dry-run', '--gpus-per-task'),  # tools/install.py's and Slurm's.
+    *('--dry-run', '--gpus-per-node', '--gpus-per-task'),  # tools/install.py's and Slurm's.
     *('--val-annotations', '--image-max-side', '--snapshot', '--weights'),  # keras-retinanet's.
-    *('--patience', '--score-thr'),  # The code map's example, and one that is gone.
+    '--score-thr',  # The changelog says that it is gone.
 }
 NARROW = """
 model = dict(
