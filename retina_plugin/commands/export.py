@@ -33,9 +33,10 @@ def run(options: Export) -> Exported:
     inputs = options.checkpoint, options.config
     with Outputs(path.parent, 'export', names, inputs=inputs) as outputs:
         network = TorchNetwork(options.checkpoint, options.config, 'cpu')
-        files[path.name], exported = _checked_graph(network, options, path)
         if options.bundle:
             files[bundle.REQUIREMENTS] = bundle.requirements(network.settings.input)
+        # Last, as a later failure could not put the earlier model back.
+        files[path.name], exported = _checked_graph(network, options, path)
         for name, content in files.items():
             with atomic_write(outputs.add(name)) as file:
                 file.write(content)

@@ -159,7 +159,8 @@ def test_a_higher_cap_keeps_its_top_ks_small_and_warns_of_tensorrts_nms(crowd, t
     graph = onnx.load(file.path).graph
     values = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
     sizes = [values[node.input[1]].item() for node in graph.node if node.op_type == 'TopK']
-    assert sum(sizes) == 77_000 and max(sizes) == 3840
+    # Ten candidates for each row, and the rows are ordered after NMS and after the thresholds.
+    assert sum(sizes) == (10 + 2) * 7000 and max(sizes) == 3840
     assert 'TensorRT' in file.warnings[0]
     assert len(rp.Detector(file)(np.full((SIDE, SIDE, 3), 255, np.uint8))) > 6000
 

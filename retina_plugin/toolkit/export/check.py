@@ -109,7 +109,9 @@ def _check_path(
         wanted = wanted.cut_to(image.shape[1::-1]) if exported.shape else wanted
         if not settings.has_nms:
             wanted = exported.suppress(wanted.longer_than(decoding.min_size), decoding)
-        same = np.array_equal(real.boxes, wanted.boxes[: decoding.max_detections])
+        wanted = wanted.select(slice(decoding.max_detections))
+        # Two equal scores come in another order once a threshold withholds them.
+        same = sorted(real.boxes.tolist()) == sorted(wanted.boxes.tolist())
         _expect(same, 'the lowest score kept' if settings.has_nms else 'the detections')
 
 
