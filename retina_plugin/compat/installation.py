@@ -36,11 +36,13 @@ class Clash(NamedTuple):
 def clashes() -> Iterator[Clash]:
     """The folders of our libraries that have more than one owner."""
     for folder, names in _OWNERS.items():
-        by_site: dict[str, dict[str, str]] = defaultdict(dict)
+        by_site: dict[str, dict[str, metadata.Distribution]] = defaultdict(dict)
         for name in names:
-            for each in metadata.distributions(name=name):
-                by_site[str(each.locate_file(''))][name] = each.version
-        yield from (Clash(folder, owners) for owners in by_site.values() if len(owners) > 1)
+            for owner in metadata.distributions(name=name):
+                by_site[str(owner.locate_file(''))][name] = owner
+        for owners in by_site.values():
+            if len(owners) > 1:  # Reading a version is slow, and every command waits for this.
+                yield Clash(folder, {name: owner.version for name, owner in owners.items()})
 
 
 def advice(found: list[Clash]) -> str:

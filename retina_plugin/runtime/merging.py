@@ -104,7 +104,7 @@ def best_class_only(found: Boxes, iou: float, hiding: np.ndarray | None = None) 
     """
     labels = found.labels
     kept = np.ones(len(found), bool)
-    if iou >= 1 or len(np.unique(labels)) < 2:
+    if iou >= 1 or (labels == labels[:1]).all():
         return kept
     rows = np.flatnonzero(kept if hiding is None else hiding)
     winners, losers, _ = overlaps(found.boxes[rows], found.boxes, iou)

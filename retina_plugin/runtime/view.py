@@ -29,7 +29,10 @@ class View:
 
     def __init__(self, image: Raster | ZoomedPart, rule: ResizeRule | None) -> None:
         rule = rule_for(image, rule)
-        pixels, self.no_data = image.read()
+        if rule and isinstance(image, Raster):
+            pixels, self.no_data = image.strided()
+        else:
+            pixels, self.no_data = image.read()
         # A copy either way: a camera may reuse its buffer before the batch is full.
         self.pixels = resize(pixels, rule) if rule else pixels.copy()
         factors = rule.factors(*image.size) if rule else (1, 1)

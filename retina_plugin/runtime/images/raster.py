@@ -13,6 +13,7 @@ import numpy as np
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.images.decoders import open_file
 from retina_plugin.runtime.images.input import Input, Scaling
+from retina_plugin.runtime.images.resizing import opencv_resize
 from retina_plugin.runtime.images.values import Block, Samples, Size, Window
 
 PERCENTILES = (0.1, 99.9)  # Of the values, those that become black and white.
@@ -75,6 +76,11 @@ class Raster:
 
         The pixels may share memory with this object.
         """
+        pixels, no_data = self.strided(window)
+        return _contiguous(pixels[..., ::-1] if bgr else pixels), no_data
+
+    def strided(self, window: Sequence[int] | None = None) -> Block:
+        """As `read`, but in whatever order the pixels lie in memory, which can save a copy."""
         values, no_data = self._values(window)
         if self.deep:
             low, high = self._reading.scaling or self._own_scaling()
@@ -83,7 +89,7 @@ class Raster:
             if no_data is not None:
                 values[no_data] = 0
             values = values.clip(0, 255, out=values).astype(np.uint8)
-        return _contiguous(values[..., ::-1] if bgr else values), no_data
+        return values, no_data
 
     def check(self, side: int | None = None) -> None:
         """Raise now what reading would raise: whole, or by windows of that `side`."""
@@ -106,9 +112,9 @@ class Raster:
         small = np.empty((down, across, 3), np.uint8)
         edges = [*range(0, down, max(int(_STRIPE / width * scale), 1)), down]
         for top, bottom in itertools.pairwise(edges):
-            stripe = self[round(top * height / down) : round(bottom * height / down), :width]
-            size = across, bottom - top
-            small[top:bottom] = cv2.resize(stripe, size, interpolation=cv2.INTER_AREA)
+            window = 0, round(top * height / down), width, round(bottom * height / down)
+            stripe, _ = self.strided(window)
+            small[top:bottom] = opencv_resize(stripe, (across, bottom - top), cv2.INTER_AREA)
         return small
 
     def probe(self) -> np.ndarray:

@@ -175,10 +175,20 @@ def resize(image: np.ndarray, rule: ResizeRule | None) -> np.ndarray:
         image = np.array(pillow.fromarray(image).resize(size, method))
     else:
         method = getattr(cv2, _OPENCV_INTERPOLATIONS[rule.interpolation])
-        image = cv2.resize(image, size, interpolation=method)
+        image = opencv_resize(image, size, method)
     right, below = np.subtract(rule.input_size(*own), size).tolist()
     if not right and not below:
         return image
     border = getattr(cv2, _OPENCV_BORDERS[rule.pad_mode])
     color = np.broadcast_to(rule.pad_value, 3).tolist()
     return cv2.copyMakeBorder(image, 0, below, 0, right, border, value=color)
+
+
+def opencv_resize(image: np.ndarray, size: Size, method: int) -> np.ndarray:
+    """`cv2.resize`. An RGB view of BGR memory is put in order once it is small, and not before."""
+    import cv2
+
+    if image.strides[1:] != (3, -1):
+        return cv2.resize(image, size, interpolation=method)
+    resized = cv2.resize(image[..., ::-1], size, interpolation=method)
+    return cv2.cvtColor(resized, cv2.COLOR_BGR2RGB, dst=resized)

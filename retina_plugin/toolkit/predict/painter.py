@@ -2,6 +2,7 @@
 
 import colorsys
 import functools
+import statistics
 from collections.abc import Sequence
 
 import cv2
@@ -88,7 +89,8 @@ class Painter:
         boxes = (found.boxes * np.tile(np.divide(picture.size, size), 2)).round().astype(int)
         side = max(picture.size)
         # Text grows with the picture, but not beyond the objects that it names.
-        typical = np.median((boxes[:, 2:] - boxes[:, :2]).min(axis=1)) if len(boxes) else 0
+        shorter_sides = (boxes[:, 2:] - boxes[:, :2]).min(axis=1).tolist()
+        typical = statistics.median(shorter_sides) if shorter_sides else 0
         points = int(max(13, side / 80 if in_video else min(side / 54, typical / 6)))
         stroke = max(2, round(points / 7))
         pen = ImageDraw.Draw(picture)

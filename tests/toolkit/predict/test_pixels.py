@@ -1,5 +1,6 @@
 import io
 
+import cv2
 import numpy as np
 import pytest
 from helpers.deploy import picture
@@ -7,6 +8,8 @@ from PIL import Image, ImageOps
 
 from retina_plugin.errors import UserError
 from retina_plugin.runtime.images.input import Input
+from retina_plugin.runtime.images.resizing import ResizeRule
+from retina_plugin.runtime.view import View
 from retina_plugin.toolkit.predict import pixels
 
 
@@ -39,3 +42,13 @@ def test_an_array_has_its_bands_chosen_and_scaled_as_a_file_would():
     assert (image[:, :] == (255, 50, 0)).all()
     with pytest.raises(UserError, match='uint16'):
         pixels.open_image(values, Input(bands=(5, 2, 1)))
+
+
+@pytest.mark.parametrize('size', [(121, 90), (1, 40), (40, 1)])
+@pytest.mark.parametrize('part', [np.s_[:], np.s_[::-1], np.s_[:, ::-1]])
+def test_pixels_that_lie_as_bgr_are_resized_as_those_that_lie_as_rgb(size, part):
+    strided = picture(0, *size)[part][..., ::-1]
+    rule = ResizeRule((64, 48), keep_ratio=False)
+    rgb = strided.copy()
+    assert (View(pixels.open_image(strided), rule).pixels == cv2.resize(rgb, (64, 48))).all()
+    assert (pixels.open_image(strided).overview(30) == pixels.open_image(rgb).overview(30)).all()
