@@ -13,12 +13,13 @@ from retina_plugin.data.demo import DEMOS, demo_folder
 from retina_plugin.errors import Stopped, UserError
 from retina_plugin.messages import warn
 from retina_plugin.outputs import recorded
+from retina_plugin.runtime.job_folder import UNFINISHED, JobSettings, checksum
 from retina_plugin.runtime.results import SOME_SKIPPED
+from retina_plugin.toolkit.predict.claim import claimed
 from retina_plugin.toolkit.predict.detector import Detector
-from retina_plugin.toolkit.predict.file_names import DRAWN, LABELS, TRACKS_FILE, UNFINISHED
+from retina_plugin.toolkit.predict.file_names import DRAWN, LABELS, TRACKS_FILE
 from retina_plugin.toolkit.predict.inputs import Input, find_inputs
 from retina_plugin.toolkit.predict.job import Job
-from retina_plugin.toolkit.predict.job_folder import Settings, checksum, claimed
 from retina_plugin.toolkit.predict.options import Detecting
 from retina_plugin.toolkit.predict.summary import Summary
 
@@ -89,10 +90,11 @@ def _check_outputs_fit(options: Predict, sources: Sequence[Input]) -> None:
         warn(f'{TRACKS_FILE} and its counts leave out still images, such as {still}.')
 
 
-def _settings(options: Predict) -> Settings:
+def _settings(options: Predict) -> JobSettings:
     """All that the outputs depend on, but for the inputs."""
     names = [name for name in options.options() if name not in _NO_SETTINGS]
     return {
+        'The program': '`retina predict`',
         'The model': checksum(options.checkpoint),
         '--config': checksum(options.config),
         **{options.spelt(name): getattr(options, name) for name in names},

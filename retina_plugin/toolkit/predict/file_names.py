@@ -14,7 +14,5 @@ CROPS = 'crops'
 LABELS = 'labels'
 
 # A job's own, until it has finished.
-UNFINISHED = 'unfinished'
-JOURNAL_FILE = 'journal.jsonl'
 TILES = 'tiles'
 LABEL_IMAGES = 'label_images'

@@ -17,18 +17,17 @@ from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write
 from retina_plugin.messages import counted, warn
 from retina_plugin.outputs import Outputs
+from retina_plugin.runtime.job_folder import JOURNAL_FILE, JobFolder, JobSettings
 from retina_plugin.toolkit.predict.batch_job import detect_the_rest
 from retina_plugin.toolkit.predict.detector import Detector
 from retina_plugin.toolkit.predict.file_names import (
     CROPS,
     DRAWN,
-    JOURNAL_FILE,
     LABEL_IMAGES,
     LABELS,
     TILES,
 )
 from retina_plugin.toolkit.predict.inputs import Input
-from retina_plugin.toolkit.predict.job_folder import JobFolder, Settings
 from retina_plugin.toolkit.predict.journal import Journal
 from retina_plugin.toolkit.predict.painter import Painter
 from retina_plugin.toolkit.predict.pictures import Drawings, folder_names, save_crops
@@ -60,14 +59,14 @@ class Job:
         sources: Sequence[Input],
         wanted: Wanted,
         out: Path,
-        settings: Settings,
+        settings: JobSettings,
     ) -> None:
         self._detector = detector
         self._sources = sources
         self._wanted = wanted
         self._out = out
         self._is_live = sources[0].is_camera
-        self._folder = JobFolder(out, settings, sources)
+        self._folder = JobFolder(out, settings, {source.path: source.name for source in sources})
         self._path = self._folder.path
         self._journal = Journal(self._path / JOURNAL_FILE, sources, detector.classes)
         self._tables = Tables(wanted, detector, sources)
@@ -101,7 +100,7 @@ class Job:
         try:
             summary = self._finish(read)
         except BaseException:
-            self._say_what_is_kept()
+            self._folder.say_what_is_kept(self._done())
             raise
         summary.ms_per_image = ms_per_image
         return summary
@@ -128,6 +127,8 @@ class Job:
         is_batched = not (self._is_live or self._detector.input.tile)
         self._journal.cut_to_whole_batches(self._detector.viewer.batch_size if is_batched else 1)
         if is_resumed and self._is_live:
+            if self._journal.is_empty():
+                raise UserError("The camera's job had saved no frame. Leave out --resume.")
             warn("A camera's job can't go on, so --resume only finishes its files.")
             return None
         if is_resumed:
@@ -171,15 +172,9 @@ class Job:
         if self._journal.is_empty() and not (self._path / TILES).exists():
             self._folder.remove()
             return
-        self._say_what_is_kept()
+        self._folder.say_what_is_kept(self._done())
         if isinstance(error, KeyboardInterrupt):
             self._tables.write(self._journal, self._path)
-
-    def _say_what_is_kept(self) -> None:
-        warn(
-            f'Stopped after {self._done()}. What was done is kept in {self._path}. To go on, give '
-            'the same command with --resume.'
-        )
 
     def _done(self) -> str:
         """Such as '1,200 images'."""

@@ -3,24 +3,25 @@
 Every table is written from it, so a job that was resumed ends as one that never stopped.
 """
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from retina_plugin.files import writing
-from retina_plugin.runtime.boxes import Boxes
+from retina_plugin.runtime.json_lines import (
+    Entry,
+    append_line,
+    boxes_as_json,
+    boxes_of_json,
+    whole_lines,
+)
 from retina_plugin.toolkit.predict.detections import Detections
 from retina_plugin.toolkit.predict.exif import Shot
 from retina_plugin.toolkit.predict.inputs import Input
 from retina_plugin.toolkit.predict.prediction import Prediction
 from retina_plugin.toolkit.video.frames import Frame
-
-Entry = dict[str, Any]
 
 
 class Journal:
@@ -118,43 +119,3 @@ class Journal:
 
     def _detections(self, entry: Entry) -> Detections:
         return Detections(**vars(boxes_of_json(entry)), classes=self._classes)
-
-
-def append_line(path: Path, entry: Entry) -> None:
-    with writing(path), open(path, 'ab') as file:
-        file.write(json.dumps(entry).encode() + b'\n')
-
-
-def whole_lines(path: Path) -> Iterator[tuple[Entry, int]]:
-    """Each line's entry, and the byte at which it ends. A kill may have cut the last one short."""
-    if not path.exists():
-        return
-    end = 0
-    with open(path, 'rb') as file:
-        for line in file:
-            try:
-                entry = json.loads(line)
-            except ValueError:
-                return
-            end += len(line)
-            if line.endswith(b'\n'):
-                yield entry, end
-
-
-def boxes_as_json(found: Boxes) -> Entry:
-    """With every digit, so that reading gives the same bits."""
-    return dict(
-        boxes=found.boxes.tolist(),
-        scores=found.scores.tolist(),
-        labels=found.labels.tolist(),
-        capped=bool(found.capped),
-    )
-
-
-def boxes_of_json(entry: Entry) -> Boxes:
-    return Boxes(
-        boxes=np.array(entry['boxes'], np.float32).reshape(-1, 4),
-        scores=np.array(entry['scores'], np.float32),
-        labels=np.array(entry['labels'], np.int64),
-        capped=entry['capped'],
-    )

@@ -69,12 +69,13 @@ class Drawings:
         assert prediction.frame
         if self._video_of is None:
             path = self._folder / self._name(prediction.source)
-            self._write_frame = self._video.enter_context(video_writer(path, drawn.size))
+            writer = video_writer(path, drawn.size, live=prediction.source.is_camera)
+            self._write_frame = self._video.enter_context(writer)
             self._video_of = prediction.source
         try:
             self._write_frame(drawn, prediction.frame)
         except OSError:
-            with self._video:  # The writer names the cause, and removes what it has written.
+            with self._video:  # The writer names the cause.
                 raise
 
     def end_video(self, unless_of: Input | None = None) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 
 from retina_plugin.files import writing
 from retina_plugin.runtime.boxes import Boxes
-from retina_plugin.runtime.path import Sight
-from retina_plugin.runtime.predictor import Predictor
-from retina_plugin.toolkit.predict.journal import (
+from retina_plugin.runtime.json_lines import (
     Entry,
     append_line,
     boxes_as_json,
     boxes_of_json,
     whole_lines,
 )
+from retina_plugin.runtime.path import Sight
+from retina_plugin.runtime.predictor import Predictor
 from retina_plugin.toolkit.predict.reading import Loaded
 
 _LARGE = 50  # Tiles' areas. A smaller image is soon done again.

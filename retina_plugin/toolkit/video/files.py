@@ -11,7 +11,7 @@ from PIL import Image
 
 from retina_plugin import limits
 from retina_plugin.errors import UserError
-from retina_plugin.files import atomic_write
+from retina_plugin.files import atomic_write, new_file
 from retina_plugin.optional import require
 from retina_plugin.progress import progress
 from retina_plugin.toolkit.video.frames import Damage, Frame
@@ -19,6 +19,11 @@ from retina_plugin.toolkit.video.stream import timed_frames
 
 _TICK = Fraction(1, 90_000)  # Seconds. MPEG's clock, which the usual frame rates divide.
 _USUAL_RATE = 25  # Frames a second, for a file that states none.
+_INDEX_FIRST = dict(movflags='faststart')
+# Each second is given to the system as it ends, with an index of its own.
+_IN_FRAGMENTS = dict(
+    movflags='empty_moov+default_base_moof', frag_duration='1000000', flush_packets='1'
+)
 
 
 def read_frames(path: str, step: int = 1) -> Iterator[tuple[Frame, np.ndarray]]:
@@ -71,19 +76,29 @@ def _as_shown(frame: Any, pixel_aspect: Fraction | int, matrix: np.ndarray) -> n
 
 @contextmanager
 def video_writer(
-    path: Path, size: tuple[int, int]
+    path: Path, size: tuple[int, int], live: bool = False
 ) -> Iterator[Callable[[Image.Image, Frame], None]]:
-    """H.264 in MP4, in which each picture keeps its time. An odd side grows by one pixel."""
+    """H.264 in MP4, in which each picture keeps its time. An odd side grows by one pixel.
+
+    Args:
+        live: The pictures can't be had again, so the file is playable at any moment, and stays
+            after a failure. Otherwise it is written whole or not at all.
+    """
     av = require('av', 'Video')
     last = -1
     width, height = (side + side % 2 for side in size)  # Browsers need colour at half size.
+    # With no frames out of order, the last one's length is the one that the file states.
+    encoding = dict(crf='20', preset='veryfast', bf='0')
+    if live:
+        encoding['tune'] = 'zerolatency'  # Or the encoder would hold frames back.
+    open_file = new_file if live else atomic_write
+    layout = _IN_FRAGMENTS if live else _INDEX_FIRST
     # FFmpeg opens the file by name, since it reads it back to put the index first.
     with (
-        atomic_write(path) as file,
-        av.open(str(Path(file.name).absolute()), 'w', 'mp4', dict(movflags='faststart')) as video,
+        open_file(path) as file,
+        av.open(str(Path(file.name).absolute()), 'w', 'mp4', dict(layout)) as video,
     ):
-        # With no frames out of order, the last one's length is the one that the file states.
-        stream = video.add_stream('h264', options=dict(crf='20', preset='veryfast', bf='0'))
+        stream = video.add_stream('h264', options=encoding)
         stream.width, stream.height, stream.pix_fmt = width, height, 'yuv420p'
         codec = stream.codec_context
         stream.time_base = codec.time_base = _TICK

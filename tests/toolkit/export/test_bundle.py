@@ -10,6 +10,8 @@ from PIL import Image
 
 from retina_plugin import export, save_predictions
 from retina_plugin.errors import UserError
+from retina_plugin.runtime import standalone
+from retina_plugin.runtime.onnx_network import OnnxNetwork
 
 pytestmark = pytest.mark.filterwarnings('ignore:The cap of', 'ignore:Dataset has no geotransform')
 ONLY_REQUIREMENTS = """
@@ -101,6 +103,40 @@ def test_neither_it_nor_export_writes_over_a_strangers_file(tmp_path, model, bun
     with pytest.raises(UserError, match='predict.py is in the way'):
         export(model, bundle=tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ['theirs'] * 2
+
+
+def test_a_stopped_job_keeps_its_work_and_resumes(tmp_path, bundle, monkeypatch, capsys):
+    for seed in range(5):
+        save_picture(tmp_path / 'in' / f'{seed}.png', seed)
+    (tmp_path / 'in/1.jpg').write_text('not an image')
+    runs = []
+
+    def stops_at_the_fourth(*args, real=OnnxNetwork.__call__):
+        runs.append(args)
+        if len(runs) == 4:
+            raise KeyboardInterrupt
+        return real(*args)
+
+    def predict(out, *flags):
+        monkeypatch.setattr(sys, 'argv', ['predict.py', 'in', '--out', out, *flags])
+        return standalone.main(bundle / 'model.onnx')
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(OnnxNetwork, '__call__', stops_at_the_fourth)
+    assert predict('out') == 130 and 'Stopped after 3 images' in capsys.readouterr().err
+    so_far = read_predictions(tmp_path / 'out/unfinished')
+    assert {row['file_name'] for row in so_far} == {'0.png', '1.png', '2.png'}
+    with open('out/unfinished/journal.jsonl', 'ab') as journal:
+        journal.write(b'{"input": 4, "ro')  # As a kill may leave it.
+
+    assert predict('out', '--resume', '--threshold', '0.5') == 1
+    assert '--threshold was not given, and is now 0.5' in capsys.readouterr().err
+    with pytest.raises(UserError, match="The program was a bundle's"):
+        save_predictions(bundle / 'model.onnx', 'in', 'out', resume=True)
+    assert predict('out', '--resume') == 3 and len(runs) == 6
+    assert predict('whole') == 3
+    assert read_predictions(tmp_path / 'out') == read_predictions(tmp_path / 'whole')
+    assert not (tmp_path / 'out/unfinished').exists()
 
 
 def test_a_bundle_is_replaced_by_the_next(model, bundle):

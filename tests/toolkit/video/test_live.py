@@ -5,6 +5,7 @@ import contextlib
 import http.server
 import io
 import queue
+import shutil
 import threading
 import time
 
@@ -95,6 +96,23 @@ def test_ctrl_c_ends_a_cameras_job_with_all_its_files(tmp_path, model, camera, c
     assert len(list(read_frames(str(tmp_path / 'drawn/camera_0.mp4')))) == 3
     assert 'that were dropped: 8.' in capsys.readouterr().out
     assert not (tmp_path / 'unfinished').exists() and camera.released.wait(10)
+
+
+def test_a_killed_cameras_job_keeps_its_video(tmp_path, model, monkeypatch):
+    """A copy of the folder in mid-job is what a kill would leave."""
+    pytest.importorskip('av')
+
+    def frames(*_):
+        for number in range(60):
+            yield Frame(number, number / 10, 1 / 10), picture(0)
+        shutil.copytree(tmp_path / 'running', tmp_path / 'killed')
+
+    monkeypatch.setattr('retina_plugin.toolkit.predict.reading.live_frames', frames)
+    save_predictions(model, 0, tmp_path / 'running')
+    summary = save_predictions(model, 0, tmp_path / 'killed', resume=True)
+    times = [frame.time for frame, _ in read_frames(str(tmp_path / 'killed/drawn/camera_0.mp4'))]
+    assert summary.frames > 40 and len(times) >= summary.frames - 11
+    assert times == pytest.approx([number / 10 for number in range(len(times))])
 
 
 def test_objects_in_sight_at_ctrl_c_are_counted(tmp_path, model, camera):

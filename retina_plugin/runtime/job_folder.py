@@ -5,53 +5,21 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
-
 from retina_plugin.errors import UserError
 from retina_plugin.files import atomic_write
-from retina_plugin.locks import locked
 from retina_plugin.messages import warn
 from retina_plugin.outputs import JOB_FILE, earlier_folder
-from retina_plugin.toolkit.predict.file_names import UNFINISHED
-from retina_plugin.toolkit.predict.inputs import Input
 
-Settings = Mapping[str, Any]  # Plain values, each under the name by which the user knows it.
+UNFINISHED = 'unfinished'
+JOURNAL_FILE = 'journal.jsonl'  # In that folder.
+JobSettings = Mapping[str, Any]  # Plain values, each under the name by which the user knows it.
 _CHUNK = 1 << 20  # Bytes.
-
-
-@contextmanager
-def claimed(out: Path) -> Iterator[None]:
-    """Keep other jobs out of the folder. If it is new and stays empty, it is removed.
-
-    Raises:
-        UserError: Another job is running in it.
-    """
-    is_new = not out.exists()
-    out.mkdir(parents=True, exist_ok=True)
-    lock_file = out / '.retina-predict.lock'
-    try:
-        lock = locked(lock_file, wait=False)
-    except Timeout:
-        raise UserError(
-            f'Another `retina predict` is running in {out}. Wait for it, or give another --out.'
-        ) from None
-    try:
-        with lock:
-            try:
-                yield
-            finally:
-                with suppress(OSError):  # On Windows, releasing the lock removes it.
-                    lock_file.unlink()
-    finally:
-        if is_new:
-            with suppress(OSError):
-                out.rmdir()
 
 
 def checksum(path: str | None) -> str | None:
@@ -69,12 +37,15 @@ class JobFolder:
     """`unfinished/` in the output folder. The earlier outputs stay whole beside it meanwhile.
 
     Its hidden `JOB_FILE` has a line for the settings, and then one for each input.
+
+    Args:
+        names: Each input's name by its path, in the job's order.
     """
 
-    def __init__(self, out: Path, settings: Settings, sources: Sequence[Input]) -> None:
+    def __init__(self, out: Path, settings: JobSettings, names: Mapping[str, str]) -> None:
         self.path = out / UNFINISHED
         self._settings = json.loads(json.dumps(settings))
-        self._sources = sources
+        self._names = names
         self._job_file = self.path / JOB_FILE
 
     def open(self, resume: bool) -> bool:
@@ -98,6 +69,13 @@ class JobFolder:
             file.write(json.dumps(self._settings).encode() + b'\n')
             file.writelines(json.dumps(stamp).encode() + b'\n' for stamp in self._stamps())
         return False
+
+    def say_what_is_kept(self, done: str) -> None:
+        """After a stop, with `done` such as '1,200 images'."""
+        warn(
+            f'Stopped after {done}. What was done is kept in {self.path}. To go on, give the same '
+            'command with --resume.'
+        )
 
     def remove(self) -> None:
         """`JOB_FILE` goes first, so that no part of a finished job is taken for a whole one."""
@@ -132,7 +110,7 @@ class JobFolder:
                 'began with, or leave out --resume to start again.'
             )
 
-    def _other_settings(self, earlier: Settings) -> str:
+    def _other_settings(self, earlier: JobSettings) -> str:
         return ' '.join(
             f'{name} was {_shown(earlier.get(name))}, and is now {_shown(value)}.'
             for name, value in self._settings.items()
@@ -145,17 +123,17 @@ class JobFolder:
                 continue
             if then and now and then[0] == now[0]:
                 return f'The input {now[0]} has changed since.'
-            if then and all(source.name != then[0] for source in self._sources):
+            if then and then[0] not in self._names.values():
                 return f'{then[0]} was one of its inputs, and is not now.'
             return f'{(now or then)[0]} was not one of its inputs, or had another place among them.'
         return ''
 
     def _stamps(self) -> Iterator[list]:
         """Each input's name, with its size and date if it is a file."""
-        for source in self._sources:
-            stamp: list = [source.name]
+        for path, name in self._names.items():
+            stamp: list = [name]
             with suppress(OSError):
-                status = os.stat(source.path)
+                status = os.stat(path)
                 stamp += [status.st_size, status.st_mtime_ns]
             yield stamp
 
