@@ -34,8 +34,8 @@ NARROW = dict(
     bbox_head=NARROW_HEAD,
 )
 NO_BACKBONE = dict(
-    backbone=dict(_delete_=True, type='NoiseBackbone', channels=1),
-    neck=dict(in_channels=[1, 1, 1, 1], out_channels=8),
+    backbone=dict(_delete_=True, type='NoiseBackbone', channels=2),
+    neck=dict(in_channels=[2, 2, 2, 2], out_channels=8),
     bbox_head=NARROW_HEAD,
 )
 

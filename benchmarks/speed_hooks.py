@@ -88,7 +88,7 @@ class TimeLoader(Stopwatch):
 
 @MODELS.register_module()
 class NoiseBackbone(BaseModule):
-    """Gives noise of the sizes of a ResNet's four maps, in next to no time."""
+    """Gives noise in the sizes and layout of a ResNet's four maps, in next to no time."""
 
     def __init__(self, channels):
         super().__init__()
@@ -97,7 +97,10 @@ class NoiseBackbone(BaseModule):
     def forward(self, images):
         batch, _, height, width = images.shape
         sizes = [(-(-height // stride), -(-width // stride)) for stride in (4, 8, 16, 32)]
-        return [images.new_empty(batch, self.channels, *size).normal_() for size in sizes]
+        layout = torch.contiguous_format if images.is_contiguous() else torch.channels_last
+        shapes = [(batch, self.channels, *size) for size in sizes]
+        maps = [torch.empty(shape, device=images.device, memory_format=layout) for shape in shapes]
+        return [level.normal_() for level in maps]
 
 
 @HOOKS.register_module()
@@ -111,9 +114,12 @@ class TimeValidation(Stopwatch):
         self.convolving = 0.0
         self.conv2d = torch.nn.functional.conv2d
         loop = runner.val_loop
-        self.started = self.clock()
         with mock.patch('torch.nn.functional.conv2d', self.timed_conv2d):
             loop.run()
+
+    def before_val_epoch(self, runner):
+        # By now the search for copies has ended. It is made once a run, during the first epoch.
+        self.started = self.clock()
 
     def after_val_epoch(self, runner, metrics=None):
         self.report(self.clock() - self.started - self.convolving)
