@@ -4,6 +4,7 @@ They run a batch in parts of one shape, predict a large image by tiles and score
 a crowd the room that a config's usual cap denies it.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,7 @@ from retina_plugin.evaluation.capping import can_grow, last_stage, nms_of
 from retina_plugin.evaluation.detecting import CappedModel, Step
 from retina_plugin.evaluation.instances import boxes_of
 from retina_plugin.evaluation.metric import RetinaMetric, retina_metrics
+from retina_plugin.evaluation.proposals import watch_proposals
 from retina_plugin.models.fast.fallback import foreign_code
 from retina_plugin.ops.fast.paths import takes_gpu_path
 from retina_plugin.runtime.boxes import Boxes
@@ -107,7 +109,7 @@ class _Unpadded(BaseLoop):
 
         def on_whole_images(part: Batch) -> list[Any]:
             begin(part)
-            return self._scored.on_whole_images(part)
+            return self._on_whole_images(part)
 
         def end(part: Batch, outputs: list[Any]) -> None:
             self.evaluator.process(data_samples=outputs, data_batch=part)
@@ -133,6 +135,18 @@ class _Unpadded(BaseLoop):
         with autocast(enabled=self.fp16):
             outputs = getattr(self.runner.model, f'{self.stage}_step')(batch)
         return without_losses(outputs, getattr(self, f'{self.stage}_loss'))
+
+    def _on_whole_images(self, batch: Batch) -> list[Any]:
+        if self._uncapped is None:
+            return self._scored.on_whole_images(batch)
+        # A two-stage model's proposals may run out before its cap is reached.
+        with watch_proposals(self.runner.model) as are_short:
+            outputs = self._scored.on_whole_images(batch)
+        if len(are_short) != len(outputs):  # There were several views of each.
+            are_short = [any(are_short)] * len(outputs)
+        for sample in itertools.compress(outputs, are_short):
+            sample.set_metainfo(dict(capped=True))
+        return outputs
 
     def _on_tiles(self, tiles: Batch) -> list[Any]:
         """Hooks with a method `after_tiles` get the outputs."""

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retina_plugin.evaluation.columns import Labelled, Ranked, as_columns, places_in_runs, ranks_in_image
+from retina_plugin.evaluation.columns import (
+    Labelled,
+    Ranked,
+    as_columns,
+    places_in_runs,
+    ranks_in_image,
+)
 from retina_plugin.evaluation.curves import Curve
 from retina_plugin.evaluation.matching import Pairs, first_come, marked, overlapping
 from retina_plugin.evaluation.records import ImageResult
@@ -44,8 +50,8 @@ class Limits:
     """How many detections of a class count in an image. With `math.inf`, all do.
 
     Attributes:
-        main: For mAP, AR and each class's scores.
-        others: For AP at one IoU, and by size.
+        main: For mAP, AR and each class's AP.
+        others: For the curves, and AP at one IoU or by size.
         recalls: Each gives an `AR@N`, and the last also gives it by size.
     """
 
@@ -147,9 +153,10 @@ def score(
 
     overall = _Verdicts(labelled, found, pairs, num_classes, {*ious, MATCH_IOU, 0.75})
     ap = overall.ap(ious, in_main)
+    ap50 = overall.ap([MATCH_IOU], in_others)
     summary = {
         'mAP': overall.mean(ap),
-        'mAP_50': overall.mean(overall.ap([MATCH_IOU], in_others)),
+        'mAP_50': overall.mean(ap50),
         'mAP_75': overall.mean(overall.ap([0.75], in_others)),
         'AR': overall.mean(overall.recall(ious, in_main)),
     }
@@ -161,10 +168,9 @@ def score(
         for limit in limits.recalls[-1:]:
             summary[f'AR_{size}@{limit}'] = sized.mean(sized.recall(ious, ranks < limit))
 
-    ap50 = overall.ap([MATCH_IOU], in_main)
     classes = {
         label: ClassScore(int(overall.objects[label]), float(ap[label]), float(ap50[label]), curve)
-        for label, curve in overall.curves(in_main).items()
+        for label, curve in overall.curves(in_others).items()
     }
     return Scores(summary, classes)
 

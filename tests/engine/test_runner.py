@@ -121,7 +121,7 @@ def test_no_validation_loss_is_given_that_would_bypass_the_detectors_own_code(pr
         assert project.train(tmp_path, 'model.type=Doubled', 'train_cfg.max_epochs=1') == 0
     assert 'coco/bbox_mAP' in metrics(tmp_path) and 'val_loss' not in metrics(tmp_path)
     [log] = tmp_path.glob('*/*.log')
-    assert 'validation loss falls back, because Doubled overrides extract_feat' in log.read_text()
+    assert 'loss is left out, because Doubled overrides extract_feat' in log.read_text()
 
 
 def test_deterministic_mode_gives_cublas_the_setting_that_torch_asks_for():

@@ -92,6 +92,7 @@ def test_hundreds_of_detections_of_a_few_objects_are_scored_as_coco_metric_does(
     assert len(stock) == 12
     assert stock['bbox_AR@100'] < stock['bbox_AR@300'] < stock['bbox_AR@1000']
     assert {key: ours[key] for key in stock} == pytest.approx(stock, abs=5.1e-4)
+    assert evaluation(samples).by_class['cat'].ap50 == pytest.approx(stock['bbox_mAP_50'], abs=1e-3)
     assert ours['bbox_AR'] == ours['bbox_AR@100'] and 'cap_lifted_for' not in ours
 
 

@@ -25,6 +25,7 @@ from retina_plugin.data.labels.options import DataOptions
 from retina_plugin.data.labels.records import Kind, Split
 from retina_plugin.data.samples.transforms import LoadOrientedImage, PackPlanes
 from retina_plugin.errors import UserError
+from retina_plugin.runtime.images.values import DamagedImage
 
 
 @DATASETS.register_module()
@@ -143,7 +144,14 @@ class RetinaDataset(BaseDetDataset):
         return {**info, UNLABELLED: self.unlabelled[row]} if self.unlabelled[row] else info
 
     def prepare_data(self, idx: int) -> Any:
-        return self.prepare(self.get_data_info(idx))
+        try:
+            return self.prepare(self.get_data_info(idx))
+        except DamagedImage as error:
+            # Of a very large split, only a sample was checked before the first step.
+            if self.test_mode or self.records.images.opened[self.data_list[idx]]:
+                raise
+            _warn(f'Passed over an image. {error}')
+            return None
 
     def prepare(self, info: dict) -> Any:
         """Run the pipeline on a dict like those of `get_data_info`."""

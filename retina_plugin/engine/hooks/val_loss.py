@@ -15,13 +15,14 @@ from mmdet.structures import DetDataSample, SampleList
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.dist import all_gather_object
 from mmengine.hooks import Hook
+from mmengine.logging import print_log
 from mmengine.runner import Runner
 from mmengine.structures import InstanceData
 from torch import Tensor
 
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.engine.parts import bare_model
-from retina_plugin.models.fast.fallback import falls_back, foreign_methods, overrides
+from retina_plugin.models.fast.fallback import foreign_methods, overrides
 from retina_plugin.models.head import PriorRetinaHead
 from retina_plugin.ops.fast.paths import takes_gpu_path
 
@@ -41,6 +42,7 @@ class ValLossHook(Hook):
 
     def __init__(self) -> None:
         self._is_active = False
+        self._obstacle: str | None = None  # The log names it once.
         self._boxes_are_resized = False
         self._attached = ExitStack()
         self._features: Sequence[Tensor] | None = None
@@ -50,9 +52,12 @@ class ValLossHook(Hook):
 
     def before_val_epoch(self, runner: Runner) -> None:
         model = bare_model(runner)
-        self._is_active = _has_loss(model, runner.distributed) and not falls_back(
-            self, 'The validation loss', foreign_methods(model, 'loss', 'extract_feat')
-        )
+        has_loss = _has_loss(model, runner.distributed)
+        obstacle = next(foreign_methods(model, 'loss', 'extract_feat'), None)
+        if has_loss and obstacle and obstacle != self._obstacle:
+            print_log(f'The validation loss is left out, because {obstacle}.', 'current')
+        self._obstacle = obstacle
+        self._is_active = has_loss and not obstacle
         steps = [type_name(step) for step in dicts_in(runner.cfg.get('val_dataloader'))]
         later = steps[steps.index('LoadAnnotations') :] if 'LoadAnnotations' in steps else []
         self._boxes_are_resized = any('Resize' in name for name in later)
