@@ -30,6 +30,7 @@ def require_data(cfg: Config, stages: Sequence[str]) -> None:
 def preflight(cfg: Config, stages: Sequence[str]) -> None:
     """Run the data package's quick checks on the splits that these stages read."""
     wanted: dict[int, tuple[Any, list[str], list[str]]] = {}
+    forgiving = []
     for stage in stages:
         evaluators = dicts_in(cfg.get(f'{stage}_evaluator'))
         only_predicts = any(evaluator.get('format_only') for evaluator in evaluators)
@@ -41,8 +42,11 @@ def preflight(cfg: Config, stages: Sequence[str]) -> None:
             splits.append(split)
             if only_predicts:
                 unscored.append(split)
+            if stage == 'train' and type_name(cfg.train_dataloader.dataset) == 'RetinaDataset':
+                forgiving = [(data, split)]  # Tiles and other wrappers need every image sound.
     for data, splits, unscored in wanted.values():
-        checks.preflight(data, splits, unscored)
+        own = [split for source, split in forgiving if source is data and splits.count(split) == 1]
+        checks.preflight(data, splits, unscored, own)
 
 
 def classes_of(dataset: Any) -> list[str]:

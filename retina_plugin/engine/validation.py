@@ -25,6 +25,7 @@ from retina_plugin.modelfile import stored_config
 from retina_plugin.modelfile.file import portable_config, seen_in
 
 START = 'starting_model'  # In the message hub: the `scores` of the weights that a run began with.
+_SCORING = 2  # Raise it when a release scores the same weights otherwise, so a resume scores again.
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,8 @@ def _digest(runner: Runner, left_out: set[str]) -> str | None:
         images.append(hashlib.sha256(repr((sketch.tobytes(), length, truth)).encode()).digest())
     for hook in hooks_of(runner, RunExtension):
         images += hook.marks()
-    how = portable_config(runner.cfg), stored_config.plain(runner.cfg.get('val_evaluator'))
+    evaluator = stored_config.plain(runner.cfg.get('val_evaluator'))
+    how = _SCORING, portable_config(runner.cfg), evaluator
     return hashlib.sha256(b''.join(sorted(images)) + repr(how).encode()).hexdigest()
 
 

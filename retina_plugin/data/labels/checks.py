@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 from mmengine.logging import print_log
 
+from retina_plugin.data.labels.cleaning import can_be_trusted
 from retina_plugin.data.labels.findings import Findings, Severity
 from retina_plugin.data.labels.records import Kind, real_paths
 from retina_plugin.data.labels.splits import DataSet
@@ -15,26 +16,43 @@ from retina_plugin.errors import UserError
 _LOST = ('missing_image', 'damaged_image')
 
 
-def preflight(data: DataSet, splits: Iterable[str], unscored: Collection[str] = ()) -> None:
-    """Open every image of `splits` and log the findings. Call it before building datasets.
+def preflight(
+    data: DataSet,
+    splits: Iterable[str],
+    unscored: Collection[str] = (),
+    forgiving: Collection[str] = (),
+) -> None:
+    """Open the images of `splits` and log the findings. Call it before building datasets.
 
-    Those among `unscored` are only predicted on, as COCO's test-dev is, and need no boxes.
+    Args:
+        unscored: Splits that are only predicted on, as COCO's test-dev is, and need no boxes.
+        forgiving: Splits whose loader passes over a damaged image, so a sample may do.
 
     Raises:
         UserError: Training or testing on these splits can't go ahead.
     """
     splits = list(splits)
-    findings = examine(data, splits, unscored)
+    trusted = [
+        name
+        for name in forgiving
+        if name in data.splits and can_be_trusted(data.splits[name], name)
+    ]
+    findings = examine(data, splits, unscored, trusted)
     log_findings(data, findings, splits)
     for finding in findings:
         if finding.severity is Severity.ERROR:
             raise UserError('\n'.join(finding.examples))
 
 
-def examine(data: DataSet, splits: Sequence[str], unscored: Collection[str] = ()) -> Findings:
+def examine(
+    data: DataSet,
+    splits: Sequence[str],
+    unscored: Collection[str] = (),
+    trusted: Collection[str] = (),
+) -> Findings:
     """What loading found, and what stands in the way of using `splits`."""
     present = [name for name in splits if name in data.splits]
-    data.open_images(present)
+    data.open_images(name for name in present if name not in trusted)
     findings = Findings(data.findings)
     for problem in dict.fromkeys(obstacle(data, name, name not in unscored) for name in splits):
         if problem:

@@ -14,6 +14,7 @@ from retina_plugin.runtime.images.values import DamagedImage, Size
 # A larger split trusts its declared sizes until `preflight` opens the rest of its images, so
 # that loading it costs no more than its annotations.
 OPEN_AT_ONCE = 2000
+_OPEN_BEFORE_TRAINING = 10_000  # Images. Of more, a sound sample of `OPEN_AT_ONCE` will do.
 THIN = 0.99  # Pixels. Just under 1, to allow for rounding in relative coordinates.
 
 
@@ -54,6 +55,15 @@ def open_the_rest(split: Split, name: str, findings: Findings) -> Split:
         return split
     split = _open(split, ~split.images.opened, name, findings)
     return _drop(split, _outside(split), 'outside_box', name, findings)
+
+
+def can_be_trusted(split: Split, name: str) -> bool:
+    """Whether it is very large, and a sample of its images are all as the annotations say."""
+    if len(split) <= _OPEN_BEFORE_TRAINING:
+        return False
+    files = split.files(np.linspace(0, len(split) - 1, OPEN_AT_ONCE).astype(int))
+    looks = read_all(f'Opening {name} images', _look_at, files)
+    return all(tuple(size) == file.size for file, (size, _) in zip(files, looks))
 
 
 def note_boxes(split: Split, which: np.ndarray, kind: str, name: str, findings: Findings) -> None:
