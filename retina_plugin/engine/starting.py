@@ -36,7 +36,7 @@ def initialise(
             for name, value in backbone.named_parameters()
         )
     if isinstance(backbone, TimmBackbone):
-        backbone.follow(model.data_preprocessor)
+        backbone.set_input_normalisation(model.data_preprocessor)
     try:
         with own_downloads(OTHER_WEIGHTS):  # For MMDetection's own tools too.
             init_weights()

@@ -2,6 +2,9 @@
 
 `targets/` goes from boxes to losses, `fast/` has the fast paths, `extra/` the optional methods, and
 `checks/` the refusals. The formulas on tensors are in the package `ops`.
+
+"Stock" means MMDetection's own code. In shapes, B counts images, N anchors, M an image's boxes,
+C classes or channels, and A the anchors of one cell.
 """
 
 from retina_plugin.models.assigner import IgnoreStateAssigner

@@ -36,12 +36,13 @@ class IgnoreStateAssigner(BatchAssigner):
         neg_iou_thr: It is background below this IoU, or within this (low, high) pair.
         neg_iou_inclusive: It is background at exactly `neg_iou_thr` too, as in keras-retinanet.
         sparse: On a CPU, skip the anchors that a box can't reach.
-        adaptive_topk: Match as `ATSSAssigner` does with this `topk`, in place of by fixed IoUs.
-        aligned_topk: In place of either, each box takes this many of the anchors that predict it
-            best, as in `TaskAlignedAssigner`. `extra/topk_matching.py` has more on these two.
+        adaptive_topk: Match as `ATSSAssigner` does with this `topk`, and not by fixed IoUs.
+        aligned_topk: Each box takes this many of the anchors that predict it best, as in
+            `TaskAlignedAssigner`. It overrides `adaptive_topk`. See `extra/topk_matching.py`.
 
     Raises:
-        UserError: A threshold is out of range, or a `topk` is set where the matrix is needed.
+        UserError: A threshold is out of range, or a `topk` is set while an override or the
+            `iou_calculator` needs the whole matrix of overlaps.
     """
 
     def __init__(
@@ -95,7 +96,8 @@ class IgnoreStateAssigner(BatchAssigner):
             regions: Ignore regions, such as crowds.
             excluded: (B, N) bool, anchors to ignore whatever they overlap.
             counts: For `adaptive_topk`, the number of anchors on each level.
-            predictions: For `aligned_topk`, with the boxes' (B, M) `labels`.
+            predictions: For `aligned_topk`, each anchor's predicted scores and box.
+            labels: For `aligned_topk`, the (B, M) classes of the boxes.
         """
         if self.aligned_topk is not None:
             return topk_matching.aligned(
@@ -108,5 +110,5 @@ class IgnoreStateAssigner(BatchAssigner):
 
 
 def reads_predictions(assigner: Any) -> bool:
-    """Whether the network must run before this assigner, which may be of any class."""
+    """Whether the assigner needs the network's output. It may be an assigner of any class."""
     return isinstance(assigner, IgnoreStateAssigner) and assigner.aligned_topk is not None

@@ -34,22 +34,23 @@ class PriorRetinaHead(FastHead):
     """RetinaNet's class and box subnets. It takes `RetinaHead`'s keys and has its state dict.
 
     Any of `RetinaHead`'s methods can be overridden, and any layer hooked. A fast path that would
-    bypass it then falls back to stock's way.
+    bypass the override or the hook then falls back to MMDetection's own code.
 
     Args:
         prior_prob: What a fresh head scores: a number, one for each class, None for no prior, or
-            'data' to count it on the training data. `test_cfg.score_thr='prior'` follows it.
+            'data' to count it on the training data. With `test_cfg.score_thr='prior'`, the score
+            threshold is the sum of the classes' priors.
         label_smoothing: Moves each target y to y * (1 - s) + s / 2.
         soft_target: An object anchor's target is the IoU of its box with the predicted box
             ('iou') or with the anchor ('anchor_iou'), in place of 1. With the assigner's
             `aligned_topk`, 'iou' is the match's quality, which also weighs the box loss.
-        padding: Ignore the anchors beyond an image's 'pad_shape', or those whose 'center' is
-            past the image.
+        padding: Which anchors are ignored as padding. 'pad_shape' ignores those beyond the image's
+            padded shape, and 'center' those whose centre is outside the image.
         ignore_background_above: For data with unlabelled objects: a background anchor that
             scores over this, away from every box, is ignored.
-        guided_loss: Scale the class loss to the size of the box loss, as Sampling-Free does.
-        voting: When predicting, move each box to the mean of the like ones around it, and scale
-            its scores by how many there are.
+        guided_loss: Scale the class loss to the size of the box loss (Chen et al., 2019).
+        voting: When predicting, move each box to the mean of the similar boxes around it, and
+            scale its scores by how many such boxes there are.
         anchor_cache_size: How many input shapes' anchors to keep.
         kwargs: The switches of the fast paths, which `FastHead` lists, and `RetinaHead`'s keys.
 
@@ -94,7 +95,7 @@ class PriorRetinaHead(FastHead):
         coco_scores.install()  # A runner builds its model before its data.
 
     def set_prior(self, prior_prob: prior.Prior) -> None:
-        """Take the prior that `init_weights` will write, and check the settings against it."""
+        """Store the prior that `init_weights` will write, and check the settings against it."""
         self.prior_prob = prior_prob
         check_settings(self)
         self.refuse_clashes()
@@ -150,7 +151,7 @@ class PriorRetinaHead(FastHead):
     def loss_by_targets(
         self, logits: Sequence[Tensor], deltas: Sequence[Tensor], targets: Targets
     ) -> dict[str, Any]:
-        """`loss_cls` and `loss_bbox` for each level, and an image's mean anchors in each state.
+        """`loss_cls` and `loss_bbox` for each level, and the number of anchors in each state.
 
         The class loss is summed over object and background anchors, and the box loss over object
         anchors. Both are divided by the number of object anchors.
@@ -159,22 +160,35 @@ class PriorRetinaHead(FastHead):
             targets = ignore_likely_objects(
                 logits, targets, self.num_classes, self.ignore_background_above
             )
-        normaliser = self.normaliser(targets.count)
+        normaliser = self.normaliser(targets.local_normaliser)
         loss_bbox, ious = box_losses(self, deltas, targets, normaliser)
         loss_cls = class_losses(self, logits, class_targets(self, targets, ious), normaliser)
         losses = {'loss_cls': loss_cls, 'loss_bbox': loss_bbox, **targets.state_counts()}
         return scaled_to_box_loss(losses) if self.guided_loss else losses
 
     def normaliser(self, object_anchors: Tensor) -> Tensor:
-        """max(1, object anchors on all ranks), shared out, since DDP averages the gradients."""
+        """What the losses are divided by: the object anchors of all ranks, and at least 1.
+
+        DDP averages the ranks' gradients, so that total is divided by the number of ranks.
+        """
         if not self.training:  # In validation, ranks may run different numbers of batches.
             return object_anchors.float().clamp(min=1)
-        return reduce_mean(object_anchors.float()).clamp(min=1 / get_world_size())
+        mean_over_ranks = reduce_mean(object_anchors.float())
+        lowest_mean = 1 / get_world_size()  # The mean when the total over all ranks is 1.
+        return mean_over_ranks.clamp(min=lowest_mean)
 
 
 def _with_use_sigmoid(loss_cfg: dict[str, Any]) -> dict[str, Any]:
-    """Stock reads `use_sigmoid` from the loss's config, which need not say. So ask the loss."""
+    """The loss's config with a `use_sigmoid` key, which `RetinaHead` reads.
+
+    A config may leave that key out, so the loss is built here and its attribute is read.
+    """
     loss = MODELS.build(loss_cfg)
     use_sigmoid = getattr(loss, 'use_sigmoid', loss_cfg.get('use_sigmoid', False))
-    # Stock is handed the built loss, as its class may not take that key.
-    return {**loss_cfg, 'use_sigmoid': use_sigmoid, 'type': lambda **_: loss}
+
+    # The loss's class may not accept the added key. The registry calls `type` with the other keys,
+    # so a function in that place can return the loss that was built above.
+    def already_built(**_ignored: Any) -> Any:
+        return loss
+
+    return {**loss_cfg, 'use_sigmoid': use_sigmoid, 'type': already_built}

@@ -33,8 +33,8 @@ class CutoffFocalLoss(nn.Module):
         activated: The predictions are probabilities, not logits.
         one_pass: Set to False to always run the readable reference.
         quality: Put |y - p|^gamma in both branches, so that the loss is least where p = y. That
-            changes nothing for y = 0 or 1. None does so for the soft targets that
-            `PriorRetinaHead` makes, and keeps the formula above for any that a caller gives.
+            changes nothing for y = 0 or 1. None means True while `PriorRetinaHead` passes soft
+            targets, and False for every other call.
 
     Raises:
         UserError: A setting is out of range.
@@ -62,7 +62,7 @@ class CutoffFocalLoss(nn.Module):
         self.activated = activated
         self.one_pass = one_pass
         self.quality = quality
-        self.quality_by_default = False  # What `quality=None` means at the moment.
+        self.quality_by_default = False  # Stands in for `quality=None`. See `quality_by_default`.
         checks.check_settings(self)
 
     def forward(
@@ -77,8 +77,9 @@ class CutoffFocalLoss(nn.Module):
 
         Args:
             pred: (N, C) logits.
-            target: (N,) integer labels with C for background, or (N, C) targets in [0, 1]. Or (N,)
-                labels and their scores, as GFL gives: a row's classes then count as one element.
+            target: (N,) integer labels with C for background, or (N, C) targets in [0, 1], or a
+                pair of (N,) labels and (N,) scores as in `QualityFocalLoss`. For a pair, each
+                row's losses are summed over its classes before the reduction.
             weight: (N,), (N, 1), (N, C) or (N * C,).
             avg_factor: Divides the sum, in place of the number of elements.
         """
@@ -91,8 +92,8 @@ class CutoffFocalLoss(nn.Module):
 
         if isinstance(target, tuple | list):
             labels, scores = target
-            losses = _weighted_loss(logits, dense_targets(labels, classes, scores), weight, focal)
-            losses = losses.sum(dim=-1)
+            soft_targets = dense_targets(labels, classes, scores)
+            losses = _weighted_loss(logits, soft_targets, weight, focal).sum(dim=-1)
         elif target.shape == logits.shape:
             losses = _weighted_loss(logits, target, weight, focal)
         elif self.one_pass and reduction != 'none' and _is_weighted_by_row(logits, weight):
@@ -119,7 +120,7 @@ class CutoffFocalLoss(nn.Module):
 def quality_by_default(loss: nn.Module) -> Iterator[None]:
     """Within the block, `quality=None` means True for each `CutoffFocalLoss` in `loss`.
 
-    It is not an argument of `forward`, so that a subclass or a wrapper need not pass it on.
+    This switch is not an argument of `forward`, so a subclass or a wrapper need not pass it on.
     """
     focal_losses = [module for module in loss.modules() if isinstance(module, CutoffFocalLoss)]
     for module in focal_losses:
@@ -143,7 +144,9 @@ def _is_weighted_by_row(logits: Tensor, weight: Tensor | None) -> bool:
 def _summed_in_one_pass(
     logits: Tensor, labels: Tensor, weight: Tensor | None, focal: Focal
 ) -> Tensor:
-    """The same sum, with no dense targets."""
-    labels = labels[:, None]
+    """The sum of `_weighted_loss` for (N, C) logits and (N,) labels, with no dense targets."""
+    # `focal_loss_sum` takes (outer, classes, inner) logits and (outer, inner) targets.
+    logits = logits[..., None]  # (N, C, 1)
+    labels = labels[:, None]  # (N, 1)
     weights = torch.ones_like(labels) if weight is None else weight
-    return focal_loss_sum(logits[..., None], ClassTargets(labels, weights), focal)
+    return focal_loss_sum(logits, ClassTargets(labels, weights), focal)

@@ -16,7 +16,7 @@ from retina_plugin.models.targets.protocol import Head
 
 DEFAULT_PRIOR = 0.01
 COUNTED = 'data'  # A `prior_prob` that `CountedPriorHook` replaces with a number.
-FROM_PRIOR = 'prior'  # A `score_thr` that `score_floor` gives.
+FROM_PRIOR = 'prior'  # A `score_thr` that is replaced with the result of `score_floor`.
 Prior = float | Sequence[float] | str | None
 
 
@@ -24,7 +24,8 @@ def prior_bias(prior_prob: Prior, classes: int) -> Tensor:
     """The (classes,) bias. With no prior it is 0, for a score of 0.5."""
     if prior_prob is None:
         return torch.zeros(classes)
-    return torch.tensor([-math.log((1 - pi) / pi) for pi in _by_class(prior_prob, classes)])
+    priors = _by_class(prior_prob, classes)
+    return torch.tensor([-math.log((1 - pi) / pi) for pi in priors])
 
 
 @WEIGHT_INITIALIZERS.register_module(name='PriorBias')
@@ -44,8 +45,12 @@ class PriorBiasInit:
 
 
 def score_floor(prior_prob: Prior, classes: int) -> float:
-    """Sampling-Free's score threshold: the prior times the classes, or the share of objects."""
-    floor = float(prior_bias(prior_prob, classes).sigmoid().sum())
+    """The sum of the classes' priors, which is the expected share of object anchors.
+
+    The Sampling-Free paper (Chen et al., 2019) uses this sum as the score threshold.
+    """
+    priors = prior_bias(prior_prob, classes).sigmoid()
+    floor = float(priors.sum())
     if floor >= 1:
         raise UserError(
             f"score_thr='prior' comes to {floor:.3g}, so nothing would be found. Use it with "
@@ -63,7 +68,11 @@ def stored_prior(checkpoint: Mapping[str, Any]) -> Prior:
 
 
 def settle_prior(model_cfg: Any, counted: Prior) -> None:
-    """In a detector's config, put numbers for `prior_prob='data'` and `score_thr='prior'`."""
+    """In a detector's config, replace `prior_prob='data'` and `score_thr='prior'` with numbers.
+
+    Args:
+        counted: The prior that was counted on the training data, if it is known.
+    """
     head_cfg = model_cfg.get('bbox_head')
     test_cfg = model_cfg.get('test_cfg') or {}
     if not isinstance(head_cfg, dict):

@@ -9,7 +9,7 @@ from torch import Tensor
 from retina_plugin.ops.fast.overlap_blocks import as_runs, hulls_of
 from retina_plugin.ops.overlaps import as_columns, centres_of
 
-# Entries in the largest matrix of boxes by anchors that is built. They bound the memory.
+# The most entries in one matrix of boxes by anchors. These limits bound matching's memory.
 MATRIX_PER_IMAGE = 1 << 23
 MATRIX_PER_BATCH = 1 << 26
 
@@ -19,14 +19,15 @@ class Anchors:
 
     Attributes:
         boxes: (N, 4) xyxy.
-        columns: (5, N), as `ops/overlaps.py` takes them.
-        runs: The same values in runs of neighbours, for `block_overlaps`.
+        columns: (5, N) x1, y1, x2, y2 and area, as `ops/overlaps.py` takes them.
+        runs: (5, runs, RUN_LENGTH): the columns, cut into runs of consecutive anchors for
+            `block_overlaps`.
     """
 
     def __init__(self, boxes: Tensor) -> None:
         self.boxes = boxes
         self.runs = as_runs(as_columns(boxes))
-        self.columns = self.runs.flatten(1)[:, : len(boxes)]
+        self.columns = self.runs.flatten(1)[:, : len(boxes)]  # A view, less the last run's filler.
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -54,7 +55,7 @@ class PaddedBoxes(NamedTuple):
     """Each image's boxes, padded to one length with empty ones."""
 
     boxes: Tensor  # (B, M, 4) xyxy. One that is empty, inverted or not finite matches nothing.
-    lengths: Sequence[int]  # Past these there is only padding, which may be skipped.
+    lengths: Sequence[int]  # Each image's number of boxes, not counting the padding.
 
     @classmethod
     def of_one(cls, boxes: Tensor) -> 'PaddedBoxes':
@@ -64,8 +65,8 @@ class PaddedBoxes(NamedTuple):
     def chunks(self, anchor_count: int) -> Iterator[Chunk]:
         """The boxes, few enough at a time to compare with that many anchors.
 
-        The first chunk has every image. Later ones leave out those at either end that have run out
-        of boxes.
+        The first chunk has every image. A later chunk spans from the first to the last image that
+        still has boxes.
         """
         if not anchor_count or not any(self.lengths):
             return

@@ -12,15 +12,16 @@ from retina_plugin.ops.layout import Levels
 
 @dataclass(frozen=True)
 class ClassTargets:
-    """What the class loss asks of some anchors. The tensors with a value for each share a shape.
+    """The class targets of some anchors. `labels`, `weights` and `scores` have the same shape.
 
     Attributes:
         labels: Each anchor's class, or the number of classes if it holds no object.
         weights: What each anchor's loss is multiplied by. An ignored anchor has 0.
         scores: Each anchor's target at its label, or None for 1.
         background: The target of every other class.
-        labelled: (images, classes) bool, where the images share the first axis equally. A class
-            that an image does not label adds no loss there, except on anchors with an object.
+        labelled: (images, classes) bool: the classes that each image labels. Any other class adds
+            no loss on that image, except on anchors that hold an object. The first axis of `labels`
+            runs through the images in order, with the same number of rows for each.
         levels: Each anchor's pyramid level, if the loss is to be summed for each level.
     """
 
@@ -32,7 +33,7 @@ class ClassTargets:
     levels: Levels | None = None
 
     def rearranged(self, arrange: Callable[[Tensor], Tensor]) -> 'ClassTargets':
-        """The targets with each tensor of anchors reshaped or indexed by `arrange`."""
+        """A copy in which `arrange` has reshaped or indexed each per-anchor tensor."""
         scores = None if self.scores is None else arrange(self.scores)
         levels = None if self.levels is None else self.levels.rearranged(arrange)
         labels = arrange(self.labels)
@@ -43,8 +44,11 @@ class ClassTargets:
         """The (..., classes) target of each anchor and class."""
         return dense_targets(self.labels, classes, self.scores, self.background)
 
-    def counted(self, classes: int) -> Tensor:
-        """For (rows, anchors) targets, the (rows, anchors, classes) mask that `labelled` gives."""
+    def loss_mask(self, classes: int) -> Tensor:
+        """True where the image labels the class, or the anchor holds an object.
+
+        For (rows, anchors) targets, the mask is (rows, anchors, classes).
+        """
         assert self.labelled is not None
         rows_per_image = len(self.labels) // len(self.labelled)
         is_labelled = self.labelled.repeat_interleave(rows_per_image, dim=0)
@@ -73,10 +77,11 @@ def reference_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor
         targets: For (outer, inner) anchors.
     """
     classes = logits.shape[1]
-    loss = focal_loss(logits.transpose(1, 2), targets.dense(classes), focal)
+    classes_last = logits.transpose(1, 2)  # (outer, inner, classes)
+    loss = focal_loss(classes_last, targets.dense(classes), focal)
     loss = loss * targets.weights[..., None]
     if targets.labelled is not None:
-        loss = loss * targets.counted(classes)
+        loss = loss * targets.loss_mask(classes)
     if targets.levels is None:
         return loss.sum()
     return targets.levels.totals(loss.sum(dim=2))
@@ -85,6 +90,9 @@ def reference_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor
 def differentiable_gradient(
     logits: Tensor, targets: ClassTargets, focal: Focal, grad_output: Tensor
 ) -> Tensor:
-    """The gradient of `reference_sum` with its graph, which a fast version's does not have."""
+    """The gradient of `reference_sum`, in a form that can be differentiated again.
+
+    The fast versions compute their gradients by hand, and those have no autograd graph.
+    """
     total = reference_sum(logits, targets, focal)
     return torch.autograd.grad(total, logits, grad_output.view_as(total), create_graph=True)[0]

@@ -16,7 +16,8 @@ class Focal:
     """The loss's settings. `gamma` and `alpha` may be tensors, so that they can be learned."""
 
     gamma: float | Tensor = 2.0
-    alpha: tuple[float, ...] | Tensor | None = (0.25,)  # One, or one a class. None is no balance.
+    # One value, or one for each class. None weights objects and background alike.
+    alpha: tuple[float, ...] | Tensor | None = (0.25,)
     cutoff: float = 0.5
     quality: bool = False
 
@@ -68,14 +69,15 @@ def focal_loss(logits: Tensor, targets: Tensor, focal: Focal) -> Tensor:
 
 def _log_hard_error(x: Tensor, is_object: Tensor) -> Tensor:
     """log(1 - p) for an object, and log(p) for background."""
-    mirrored = torch.where(is_object, -x, x)  # As 1 - sigmoid(x) is sigmoid(-x).
-    # At 100 the error is already 1. Larger logits would give inf * 0 in the gradient.
+    mirrored = torch.where(is_object, -x, x)  # 1 - sigmoid(x) equals sigmoid(-x).
+    # At a logit of 100 the error is already 1. Larger logits would give inf * 0 in the gradient.
     return F.logsigmoid(mirrored.clamp(max=100))
 
 
 def _log_soft_error(x: Tensor, y: Tensor) -> Tensor:
-    """log |y - p|. Targets of 0 and 1 keep the form that is exact for the largest logits too."""
+    """log |y - p|. Targets of 0 and 1 use `_log_hard_error`, which is exact for large logits."""
     hard_error = _log_hard_error(x, y == 1)
-    soft_error = (y - x.sigmoid()).abs().clamp(min=SMALLEST_GAP).log()
+    gap = (y - x.sigmoid()).abs()
+    soft_error = gap.clamp(min=SMALLEST_GAP).log()
     is_hard = (y == 0) | (y == 1)
     return torch.where(is_hard, hard_error, soft_error)

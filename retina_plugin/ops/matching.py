@@ -24,13 +24,21 @@ class AnchorState(IntEnum):
 class Rules:
     """The thresholds of matching. The defaults are stock MMDetection's for RetinaNet."""
 
-    object_iou: float = 0.5  # Object from here up.
-    background_iou: tuple[float, float] = (0.0, 0.4)  # Background from the first, below the second.
-    background_inclusive: bool = False  # Background at the second too.
-    claim_iou: float = 0.0  # A box claims its best anchors from this IoU up; inf for never.
-    claim_ties: bool = True  # It claims all that tie, not just the first.
-    region_iof: float = -1.0  # If above 0: ignore an anchor that a region covers by more.
-    region_share_of_anchor: bool = True  # That share is of the anchor's area, not the region's.
+    # An anchor is an object from this IoU up.
+    object_iou: float = 0.5
+    # An anchor is background if low <= IoU < high, for this (low, high).
+    background_iou: tuple[float, float] = (0.0, 0.4)
+    # Whether an anchor is background at exactly `high` too.
+    background_inclusive: bool = False
+    # A box claims its best anchor as an object, if their IoU is at least this. inf means never.
+    claim_iou: float = 0.0
+    # Whether a box claims all the anchors that tie for best, or only the first.
+    claim_ties: bool = True
+    # An anchor is ignored if its intersection with an ignore region is over this share of an area.
+    # 0 or less turns ignore regions off.
+    region_iof: float = -1.0
+    # Whether that area is the anchor's. Otherwise it is the region's.
+    region_share_of_anchor: bool = True
 
 
 class Matches(NamedTuple):
@@ -39,7 +47,7 @@ class Matches(NamedTuple):
     state: Tensor  # int8 AnchorState.
     box: Tensor  # The index of an object anchor's box. Elsewhere it means nothing.
     iou: Tensor  # The best IoU with any box, or -1 where the anchor was excluded.
-    quality: Tensor | None = None  # From 0 to 1: how much an object anchor counts, if not fully.
+    quality: Tensor | None = None  # From task-aligned matching: an object anchor's soft target.
 
 
 def match(
@@ -109,6 +117,8 @@ def _covered_by_regions(anchors: Anchors, regions: PaddedBoxes, rules: Rules) ->
     covered = regions.boxes.new_zeros(len(regions.boxes), len(anchors), dtype=torch.bool)
     for chunk in regions.chunks(len(anchors)):
         area = anchors.columns[AREA] if rules.region_share_of_anchor else chunk.columns[AREA]
-        share = intersection(chunk.columns, anchors.columns).div_(area.clamp(min=1e-6))
-        covered[chunk.images].logical_or_(share.amax(dim=1) > rules.region_iof)
+        shared_area = intersection(chunk.columns, anchors.columns)  # (images, regions, N)
+        share = shared_area.div_(area.clamp(min=1e-6))
+        is_covered = share.amax(dim=1) > rules.region_iof
+        covered[chunk.images].logical_or_(is_covered)
     return covered

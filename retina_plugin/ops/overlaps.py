@@ -13,7 +13,8 @@ from retina_plugin.ops.fast.constants import widen
 
 NO_BOX = -1
 
-# Boxes and anchors travel as "columns": five tensors of one shape, often stacked on a first axis.
+# Boxes and anchors are passed as "columns": x1, y1, x2, y2 and area, as five tensors of one shape.
+# The five are often stacked on a first axis.
 Columns = Tensor | Sequence[Tensor]
 X1, Y1, X2, Y2, AREA = range(5)
 TOP_LEFT = slice(0, 2)
@@ -35,7 +36,8 @@ def as_columns(boxes: Tensor) -> Tensor:
     size = corners[BOTTOM_RIGHT] - corners[TOP_LEFT]
     area = size[0] * size[1]
     is_valid = (size.amin(dim=0) > 0) & (area < torch.inf)
-    return torch.where(is_valid, torch.cat([corners, area[None]]), 0)
+    columns = torch.cat([corners, area[None]])
+    return torch.where(is_valid, columns, 0)
 
 
 def centres_of(columns: Tensor) -> Tensor:
@@ -45,20 +47,28 @@ def centres_of(columns: Tensor) -> Tensor:
 
 def intersection(a: Columns, b: Columns) -> Tensor:
     """The shared area of two sets of columns, broadcast against each other."""
-    width = torch.minimum(a[X2], b[X2]).sub_(torch.maximum(a[X1], b[X1])).clamp_(min=0)
-    height = torch.minimum(a[Y2], b[Y2]).sub_(torch.maximum(a[Y1], b[Y1])).clamp_(min=0)
+    width = _shared_length(a[X1], a[X2], b[X1], b[X2])
+    height = _shared_length(a[Y1], a[Y2], b[Y1], b[Y2])
     return width.mul_(height)
+
+
+def _shared_length(a_start: Tensor, a_end: Tensor, b_start: Tensor, b_end: Tensor) -> Tensor:
+    """The length by which two intervals overlap. It works in place, as these tensors are large."""
+    length = torch.minimum(a_end, b_end)
+    length -= torch.maximum(a_start, b_start)
+    return length.clamp_(min=0)
 
 
 def iou(a: Columns, b: Columns) -> Tensor:
     """Intersection over union of two sets of columns, broadcast against each other."""
     shared = intersection(a, b)
-    union = (a[AREA] + b[AREA]).sub_(shared)
+    union = a[AREA] + b[AREA]
+    union -= shared
     return shared.div_(union.clamp_(min=1e-6))
 
 
 def best_overlaps(matrix: Tensor, claim_iou: float, claim_ties: bool) -> Overlaps:
-    """What a (..., boxes, anchors) matrix of IoUs comes to for each anchor.
+    """Each anchor's best IoU, best box and claimant, from a (..., boxes, anchors) matrix of IoUs.
 
     A box claims its best anchors (all of them with `claim_ties`, else the first) if their IoU is
     above 0 and at least `claim_iou`.

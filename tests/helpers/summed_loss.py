@@ -136,8 +136,10 @@ def check_all(implementation, device):
 
 
 if __name__ == '__main__':
+    from retina_plugin.ops.fast.focal_sum import check_against_reference
     from retina_plugin.ops.fast.focal_triton import kernel_sum
 
+    check_against_reference(kernel_sum, torch.device('cpu'))
     check_all(kernel_sum, 'cpu')
     check_levels(kernel_sum, 'cpu')
     print('kernel checked')

@@ -167,3 +167,15 @@ def test_what_gives_no_predictions_is_refused_by_name():
         outcome(make_head(STOCK, dict(assigner=ALIGNED)), samples())
     with pytest.raises(UserError, match='aligned_topk must be 1 or more'):
         IgnoreStateAssigner(aligned_topk=0)
+
+
+def test_a_tiny_box_whose_nearest_anchor_is_excluded_takes_the_next_nearest():
+    anchors = torch.tensor([[0.0, 0, 8, 8], [8, 0, 16, 8], [16, 0, 24, 8]])  # Centres 4, 12, 20.
+    matches = IgnoreStateAssigner(aligned_topk=10).match(
+        Anchors(anchors),
+        PaddedBoxes.of_one(torch.tensor([16.5, 3, 17.5, 5])),
+        excluded=torch.tensor([[False, False, True]]),
+        predictions=Predictions.fresh(anchors, 1),
+        labels=torch.tensor([[0]]),
+    )
+    assert matches.state.tolist() == [[0, 1, -1]]

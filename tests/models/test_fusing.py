@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from retina_plugin.models.extra import fusing
-from retina_plugin.models.extra.fusing import fuse
+from retina_plugin.models.extra.fusing import ViewBoxes, fuse
 
 
 def view(*rows):
     """From rows of x1, score and label. Each box is 20 px square."""
     x, scores, labels = torch.tensor(rows, dtype=torch.float32).reshape(-1, 3).T
-    return torch.stack([x, 0 * x, x + 20, 0 * x + 20], dim=1), scores, labels.long()
+    boxes = torch.stack([x, 0 * x, x + 20, 0 * x + 20], dim=1)
+    return ViewBoxes(boxes, scores, labels.long())
 
 
 def rows_of(found):

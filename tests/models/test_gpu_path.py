@@ -116,7 +116,7 @@ def test_inductor_compiles_once_for_all_sizes():
     for shape in [(2, 3, 32, 64), (2, 3, 96, 64), (3, 3, 64, 128)]:
         x = torch.randn(shape).contiguous(memory_format=torch.channels_last)
         torch._dynamo.maybe_mark_dynamic(x, [0, 2, 3])
-        outputs = detector._compiled('inductor')(net, x), net.bbox_head(net.extract_feat(x))
+        outputs = detector._compiled_network('inductor')(net, x), net.bbox_head(net.extract_feat(x))
         assert_same(
             *(torch.autograd.grad(out.square().mean(), [*net.parameters()]) for out in outputs)
         )

@@ -292,3 +292,25 @@ def test_a_label_past_num_classes_is_refused():
     batch[0].gt_instances.labels[0] = 3
     with pytest.raises(UserError, match='num_classes'):
         make_head().loss(features(), batch)
+
+
+def init_cfg_with_bias(bias):
+    override = dict(type='Normal', name='retina_cls', std=0.01, bias=bias)
+    return dict(type='Normal', layer='Conv2d', std=0.01, override=override)
+
+
+def test_a_rounded_bias_in_init_cfg_agrees_with_its_prior():
+    head = make_head(init_cfg=init_cfg_with_bias(-2.944), prior_prob=0.05)
+    assert head.prior_prob == pytest.approx(0.05, rel=1e-3)
+
+
+def test_a_bias_in_init_cfg_wins_over_the_prior_that_the_main_config_passes_on():
+    head = make_head(init_cfg=init_cfg_with_bias(-2.944), prior_prob=0.01)
+    assert head.prior_prob == pytest.approx(0.05, rel=1e-3)
+
+
+def test_the_guided_loss_is_zero_for_a_batch_with_no_object():
+    [sample] = samples(images=1)
+    sample.gt_instances = sample.gt_instances[:0]
+    losses = make_head(guided_loss=True).loss(features(images=1), [sample])
+    assert sum(losses['loss_cls']) == 0

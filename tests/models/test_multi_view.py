@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.deploy import assert_same, picture, save_lively_model, stock_config
+from helpers.detectors import narrow
 from helpers.engine import CLASSES, write_coco
 from mmdet.structures import DetDataSample
 from mmengine import load
@@ -12,6 +13,7 @@ from mmengine.structures import InstanceData
 import retina_plugin as rp
 from retina_plugin import Detections
 from retina_plugin.config.catalog import load_config
+from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import load_model
 
 pytestmark = pytest.mark.filterwarnings('ignore:The cap of')
@@ -102,11 +104,16 @@ def test_predict_gives_the_boxes_that_test_scores(tmp_path):
     model = save_lively_model(tmp_path / 'model.pth', cfg, list(CLASSES))
     out = tmp_path / 'all.pkl'
     rp.evaluate(model, data=write_coco(tmp_path / 'data'), work_dir=tmp_path, out=out, batch_size=2)
-    detector, scored = rp.Detector(model, threshold='all'), load(out)
-    assert sum(len(each['pred_instances']['scores']) for each in scored) > 3
-    for each in scored:
-        fields = (each['pred_instances'][key].numpy() for key in ('bboxes', 'scores', 'labels'))
-        assert_same(detector(each['img_path']), Detections(*fields))
+    detector = rp.Detector(model, threshold='all')
+    scored = load(out)
+    assert sum(len(image['pred_instances']['scores']) for image in scored) > 3
+    for image in scored:
+        instances = image['pred_instances']
+        expected = Detections(*(instances[key].numpy() for key in ('bboxes', 'scores', 'labels')))
+        found = detector(image['img_path'])
+        # Where no image is crowded, `test` keeps only the 100 best boxes, as COCO does.
+        within_cap = Detections(found.boxes[:100], found.scores[:100], found.labels[:100])
+        assert_same(within_cap, expected)
 
 
 def test_the_validation_loss_is_that_of_the_image_as_it_is(tmp_path, tiny_config):
@@ -131,3 +138,11 @@ def test_export_refuses_it(tmp_path):
 def test_a_bad_zoom_is_refused(tmp_path, zooms):
     with pytest.raises(rp.UserError, match='lists of numbers'):
         build(tmp_path, config(zooms=zooms))
+
+
+def test_a_threshold_from_the_prior_is_refused_only_while_the_prior_is_uncounted():
+    changes = {'model.type': 'MultiViewRetinaNet', 'model.test_cfg.score_thr': 'prior'}
+    model, _ = narrow('retinanet_r50_fpn_focal', changes)
+    assert model.bbox_head.test_cfg.score_thr == pytest.approx(80 * 0.01)
+    with pytest.raises(UserError, match='needs a number'):
+        narrow('retinanet_r50_fpn_focal', {**changes, 'model.bbox_head.prior_prob': 'data'})

@@ -41,3 +41,17 @@ def test_only_mined_anchors_get_a_gradient():
 def test_bad_settings_are_refused_by_name(setting):
     with pytest.raises(UserError, match=next(iter(setting))):
         OHEMAnchorMiner(**setting)
+
+
+def test_a_class_that_an_image_does_not_label_makes_no_anchor_hard():
+    head = make_head(train_cfg=dict(miner=dict(type='OHEMAnchorMiner', batch_size=16)))
+    [sample] = samples(images=1)
+    sample.gt_instances = sample.gt_instances[:0]
+    sample.set_metainfo(dict(unlabelled_classes=(2,)))
+    logits, deltas = head(features(images=1))
+    raised = [level.clone() for level in logits]
+    raised[0][:, 2::3, :5] += 10  # Class 2 scores high in the top rows of the finest level.
+
+    plain_losses = head.loss_by_feat(logits, deltas, [sample.gt_instances], [sample.metainfo])
+    raised_losses = head.loss_by_feat(raised, deltas, [sample.gt_instances], [sample.metainfo])
+    torch.testing.assert_close(raised_losses['loss_cls'], plain_losses['loss_cls'])

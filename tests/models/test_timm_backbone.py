@@ -15,6 +15,7 @@ import retina_plugin as rp
 from retina_plugin.errors import UserError
 from retina_plugin.modelfile.file import load_model
 from retina_plugin.models import TimmBackbone
+from retina_plugin.models.fast.layout import channels_last_faults
 
 VIT, SMALL = 'vit_small_patch14_dinov2', dict(depth=2, embed_dim=24, num_heads=2, img_size=56)
 
@@ -158,7 +159,7 @@ def started(source, given=None, **settings):
     backbone = TimmBackbone(TINY, options=NARROW, init_cfg=init_cfg, **settings).eval()
     if given:
         values = {key: [255 * each for each in value] for key, value in given.items()}
-        backbone.follow(DetDataPreprocessor(**values, bgr_to_rgb=True))
+        backbone.set_input_normalisation(DetDataPreprocessor(**values, bgr_to_rgb=True))
     backbone.init_weights()
     return backbone
 
@@ -255,3 +256,34 @@ def test_training_follows_the_preprocessor_and_the_file_keeps_it(vit, given, tin
     assert_sees((file := load_model(run.model)).build().backbone, vit, HALVES, given)
     del file.state_dict['backbone.rescaling']  # As formats 1 and 2 have it.
     assert_sees(file.build().backbone, vit, given, given)
+
+
+def test_a_backbone_that_pools_without_padding_may_be_channels_last_on_a_gpu():
+    backbone = TimmBackbone(VIT, options=SMALL)
+    assert channels_last_faults(backbone, torch.device('cuda')) == []
+
+
+def test_dropout_of_the_positioned_tokens_acts_in_training():
+    backbone = TimmBackbone(VIT, options={**SMALL, 'pos_drop_rate': 0.5})
+    images = torch.randn(1, 3, 64, 64)
+    in_training = backbone.train()(images)[1]
+    in_prediction = backbone.eval()(images)[1]
+    assert not torch.allclose(in_training, in_prediction, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ('name', 'settings', 'named'),
+    [
+        ('test_convnext', dict(window=64), 'window'),
+        ('test_convnext', dict(window=64, reach=128), 'reach'),
+        ('test_convnext', dict(mixed_channels=8), 'mixed_channels'),
+        ('test_convnext', dict(tapped_blocks=(0, 1)), 'tapped_blocks'),
+        (VIT, dict(options={**SMALL, 'patch_drop_rate': 0.5}), 'patch_drop_rate'),
+    ],
+)
+def test_a_setting_with_no_effect_is_named_in_the_log(name, settings, named, log):
+    TimmBackbone('test_convnext')
+    TimmBackbone(VIT, options=SMALL, window=64)
+    assert 'no effect' not in log.text
+    TimmBackbone(name, **settings)
+    assert f'{named} has no effect on {name}' in log.text

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -108,3 +109,11 @@ def test_a_card_with_no_triton_is_told_so_once(monkeypatch):
     with pytest.warns(UserWarning, match='plain torch is used.*Triton is not installed') as warned:
         assert not focal_sum.has_kernel(card) and not focal_sum.has_kernel(card)
     assert len(warned) == 1
+
+
+def test_the_kernels_check_covers_the_weighting_of_soft_targets():
+    def ignores_quality(logits, targets, focal):
+        return reference_sum(logits, targets, replace(focal, quality=False))
+
+    with pytest.raises(ArithmeticError, match='loss is wrong'):
+        focal_sum.check_against_reference(ignores_quality, torch.device('cpu'))

@@ -36,5 +36,5 @@ def _thresholds_are_in_order(assigner: Any) -> bool:
     try:
         low, high = assigner.rules.background_iou
         return 0 <= low <= high <= assigner.pos_iou_thr <= 1
-    except (TypeError, ValueError):  # They are not numbers, or not a pair.
+    except (TypeError, ValueError):  # A threshold is not a number, or the range is not a pair.
         return False

@@ -14,7 +14,7 @@ _PADDING_RULES = ('pad_shape', 'center')
 def check_settings(head: Head) -> None:
     """Raise a UserError for a setting that is out of range, or can't go with another."""
     if head.prior_prob != COUNTED:
-        head.prior_bias()  # It checks the prior.
+        head.prior_bias()  # Raises a UserError for a bad `prior_prob`.
     _check_missing_labels(head)
     _check_soft_targets(head)
     if head.padding not in _PADDING_RULES:

@@ -15,7 +15,7 @@ _REDUCTIONS = ('none', 'mean', 'sum')
 
 
 class _BadReduction(UserError, AssertionError):
-    """Stock losses assert this, so their callers catch an AssertionError."""
+    """MMDetection's losses raise an AssertionError for a bad reduction, so this is one too."""
 
 
 def check_settings(loss: Any) -> None:
@@ -23,12 +23,13 @@ def check_settings(loss: Any) -> None:
     if not loss.use_sigmoid:
         raise UserError('CutoffFocalLoss has no softmax form: set use_sigmoid=True.')
     gammas = loss.gamma.flatten().tolist() if isinstance(loss.gamma, Tensor) else [loss.gamma]
-    if not all(_is_from_zero_to(gamma, math.inf) for gamma in gammas):
+    if not all(_is_from_zero_to_below(gamma, math.inf) for gamma in gammas):
         raise UserError(f'gamma must be a number from 0 up, not {loss.gamma!r}.')
-    if not _is_from_zero_to(loss.cutoff, 1):
+    if not _is_from_zero_to_below(loss.cutoff, 1):
         raise UserError(f'cutoff must be from 0 to below 1, not {loss.cutoff!r}.')
     if loss.alpha is not None:
-        _alphas(loss.alpha.tolist() if isinstance(loss.alpha, Tensor) else loss.alpha)
+        alpha = loss.alpha.tolist() if isinstance(loss.alpha, Tensor) else loss.alpha
+        _checked_alpha_values(alpha)
     checked_reduction(loss.reduction)
 
 
@@ -45,7 +46,7 @@ def checked_alpha(
     """`alpha` as one value, or one for each class."""
     if alpha is None:
         return None
-    values = alpha.reshape(-1) if isinstance(alpha, Tensor) else _alphas(alpha)
+    values = alpha.reshape(-1) if isinstance(alpha, Tensor) else _checked_alpha_values(alpha)
     if len(values) not in (1, classes):
         raise UserError(f'alpha has {len(values)} values, but there are {classes} classes.')
     return values
@@ -55,9 +56,10 @@ def checked_weight(weight: Tensor | None, pred: Tensor) -> Tensor | None:
     """`weight` in a shape that broadcasts against (N, C) predictions."""
     if weight is None or weight.shape == pred.shape:
         return weight
-    rows = pred.shape[:-1]
-    if weight.shape in (rows, (*rows, 1)):
-        return weight.reshape(*rows, 1)
+    row_shape = pred.shape[:-1]  # (N,)
+    column_shape = (*row_shape, 1)  # (N, 1)
+    if weight.shape in (row_shape, column_shape):
+        return weight.reshape(column_shape)
     if weight.numel() == pred.numel():
         return weight.reshape(pred.shape)
     raise UserError(
@@ -66,7 +68,7 @@ def checked_weight(weight: Tensor | None, pred: Tensor) -> Tensor | None:
 
 
 def check_target(target: Tensor | tuple[Tensor, Tensor], pred: Tensor) -> None:
-    """Fail unless it is labels, dense targets, or a pair of labels and scores, all in range."""
+    """Fail unless `target` is labels, dense targets, or labels with scores, all in range."""
     classes = pred.shape[-1]
     if isinstance(target, tuple | list):
         labels, _ = target
@@ -91,11 +93,11 @@ def _require_labels(labels: Tensor, classes: int) -> None:
     )
 
 
-def _is_from_zero_to(value: Any, limit: float) -> bool:
+def _is_from_zero_to_below(value: Any, limit: float) -> bool:
     return isinstance(value, Real) and 0 <= float(value) < limit
 
 
-def _alphas(alpha: float | Sequence[float]) -> tuple[float, ...]:
+def _checked_alpha_values(alpha: float | Sequence[float]) -> tuple[float, ...]:
     try:
         values = tuple(np.asarray(alpha, dtype=float).flatten().tolist())
     except (TypeError, ValueError):

@@ -12,8 +12,9 @@ class CellNorm(nn.LayerNorm):
     Group norm averages over the whole map, so a score depends on what else the image holds.
     """
 
-    _abbr_ = 'ln'  # What mmcv calls the layer, and so its weights.
+    _abbr_ = 'ln'  # mmcv names the layer by this, so it appears in the state dict's keys.
 
     def forward(self, input: Tensor) -> Tensor:
-        channels_last = input.permute(0, 2, 3, 1)
-        return super().forward(channels_last).permute(0, 3, 1, 2)
+        channels_last = input.permute(0, 2, 3, 1)  # (B, C, H, W) to (B, H, W, C)
+        normalised = super().forward(channels_last)
+        return normalised.permute(0, 3, 1, 2)  # (B, C, H, W)

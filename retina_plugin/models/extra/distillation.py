@@ -1,4 +1,4 @@
-"""What a student learns from a teacher that is shown the same batch. None of it has weights."""
+"""The losses by which a student learns from a teacher that is shown the same batch."""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +17,19 @@ from retina_plugin.ops.focal import Focal, focal_loss
 
 Outputs = tuple[Sequence[Tensor], Sequence[Tensor]]  # A head's logits and deltas, by level.
 
-_TOWARDS_SCORES = Focal(alpha=None, cutoff=-1.0, quality=True)  # Least where they are equal.
+# This loss is least where the student's score equals the teacher's.
+_TOWARDS_SCORES = Focal(alpha=None, quality=True)
 _BOX_WEIGHT = 2.0
-_SAME_ANCHOR_IOU = 0.6  # Anchors that differ by more are matched to other objects.
+_SAME_ANCHOR_IOU = 0.6  # Two anchors that overlap less than this are matched to different objects.
 
 
 def shown_to(teacher: Any, student: Any, images: Tensor) -> Tensor:
-    """A batch from the student's preprocessor, as the teacher's would have given it."""
+    """The student's batch, normalised and padded as the teacher expects it.
+
+    Args:
+        teacher: The teacher's data preprocessor.
+        student: The student's data preprocessor, which made `images`.
+    """
     if student._enable_normalize:
         images = images * student.std + student.mean
     if student._channel_conversion != teacher._channel_conversion:
@@ -39,10 +45,14 @@ def shown_to(teacher: Any, student: Any, images: Tensor) -> Tensor:
 def paired(
     student: Sequence[Tensor], teacher: Sequence[Tensor], student_height: int, teacher_height: int
 ) -> list[tuple[Tensor, Tensor]]:
-    """The feature maps that have the same stride, each cut to the cells and channels of both.
+    """Pairs of a student's and a teacher's map with the same stride, cropped to the same shape.
 
-    A new neck's channels mean nothing yet, so any of them may be matched with any other. The
-    heights are those of the batches that the two models were given.
+    Channels are cropped too. A new neck's channels mean nothing yet, so it does not matter which
+    of the teacher's channels each is paired with.
+
+    Args:
+        student_height: The height in pixels of the batch that the student was given.
+        teacher_height: The height in pixels of the batch that the teacher was given.
     """
     teacher_maps = _by_pyramid_level(teacher, teacher_height)
     pairs = []
@@ -50,16 +60,20 @@ def paired(
         if level not in teacher_maps:
             continue
         teacher_map = teacher_maps[level]
-        sizes = zip(student_map.shape, teacher_map.shape)
-        shared = tuple(slice(min(both)) for both in sizes)
-        pairs.append((student_map[shared], teacher_map[shared]))
+        channels = min(student_map.shape[1], teacher_map.shape[1])
+        rows = min(student_map.shape[2], teacher_map.shape[2])
+        columns = min(student_map.shape[3], teacher_map.shape[3])
+        student_crop = student_map[:, :channels, :rows, :columns]
+        teacher_crop = teacher_map[:, :channels, :rows, :columns]
+        pairs.append((student_crop, teacher_crop))
     return pairs
 
 
 def _by_pyramid_level(feature_maps: Sequence[Tensor], image_height: int) -> dict[int, Tensor]:
-    """Level 3 has a stride of 8, and so on."""
+    """The maps by their level, which is log2 of the stride: level 3 has a stride of 8."""
     by_level = {}
-    # Sizes are rounded up, so a small image's coarsest maps can be alike. The finest of them stays.
+    # Sizes are rounded up, so a small image's coarsest maps can have the same height. Going from
+    # coarse to fine lets the finest of those maps overwrite the others.
     for feature_map in reversed(feature_maps):
         stride = image_height / feature_map.shape[2]
         by_level[round(math.log2(stride))] = feature_map
@@ -69,7 +83,8 @@ def _by_pyramid_level(feature_maps: Sequence[Tensor], image_height: int) -> dict
 def feature_loss(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     """One minus Pearson's correlation, as a mean over channels and a sum over levels.
 
-    That is PKD (Cao et al., 2022). It asks for the teacher's patterns, at any scale and offset.
+    That is PKD (Cao et al., 2022). The student's channels must vary as the teacher's do, but may
+    have any scale and offset.
     """
     losses = []
     for student_map, teacher_map in pairs:
@@ -113,7 +128,7 @@ def output_losses(
     """Focal loss towards the teacher's scores, and GIoU towards its boxes where it scores high.
 
     Args:
-        teacher_labels: The teacher's label for each of the student's.
+        teacher_labels: For each of the student's classes, the teacher's label for that class.
     """
     student_logits, student_deltas = student_outputs
     teacher_logits, teacher_deltas = teacher_outputs
@@ -128,7 +143,7 @@ def output_losses(
     teacher_boxes = _decoded(teacher, teacher_deltas, student_logits)
     giou_losses = 1 - pair_areas(student_boxes, teacher_boxes).giou(eps=1e-6)
 
-    # Squared, or the many background anchors would outweigh the few on objects.
+    # The scores are squared, or the many background anchors would outweigh the few on objects.
     weights = teacher_scores.amax(dim=1).square()
     normaliser = weights.sum().clamp(min=1)
     box_loss = _BOX_WEIGHT * (giou_losses * weights).sum()
@@ -140,14 +155,17 @@ def _anchor_rows(outputs: Sequence[Tensor], student_maps: Sequence[Tensor], widt
     levels = []
     for output, student_map in zip(outputs, student_maps):
         rows, columns = student_map.shape[2:]
-        levels.append(output[..., :rows, :columns].flatten(2).mT)
-    return widen(torch.cat(levels, dim=1)).reshape(-1, width)
+        cropped = output[..., :rows, :columns]
+        levels.append(cropped.flatten(2).mT)  # (B, cells, A * width)
+    all_cells = torch.cat(levels, dim=1)
+    return widen(all_cells).reshape(-1, width)
 
 
 def _decoded(
     head: PriorRetinaHead, deltas: Sequence[Tensor], student_maps: Sequence[Tensor]
 ) -> Tensor:
-    """The xyxy box that a head predicts from each of those anchors."""
+    """The xyxy box that a head predicts for each anchor, in the cells that the student has."""
     batch_size = len(deltas[0])
-    anchors = head.anchor_cache.grid(student_maps).anchors.boxes.repeat(batch_size, 1)
+    grid = head.anchor_cache.grid(student_maps)
+    anchors = grid.anchors.boxes.repeat(batch_size, 1)
     return decode_boxes(head.bbox_coder, anchors, _anchor_rows(deltas, student_maps, 4))

@@ -1,6 +1,6 @@
 """Joining what several views of an image found, by averaging each object's boxes and scores.
 
-NMS alone would keep the box of the surest view, and so gain nothing from the others' boxes.
+NMS alone would keep only the box with the highest score, and gain nothing from the other views.
 """
 
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms, box_iou
 
-_BLOCK = 1024  # Boxes that look for their object at a time, so that a crowd takes little memory.
+_BLOCK = 1024  # Boxes are compared with the kept boxes this many at a time, to bound the memory.
 
-# A box joins the object that ranks highest for it. Any other rank is an IoU, from 0 to 1.
+# Each box ranks the kept boxes, and joins the highest. A rank is one of these, or else an IoU.
 _RANK_ITSELF = 3
 _RANK_OVERLAPPING = 2
 _RANK_OTHER_CLASS = -1
@@ -30,11 +30,16 @@ def fuse(views: Sequence[ViewBoxes], iou: float) -> ViewBoxes:
     """The objects that the views found, best first.
 
     NMS keeps a box for each object. Every box joins the best kept box of its class that it
-    overlaps by more than `iou`. The object's box is their mean, weighted by squared score. Its
-    score is the mean over the views of each one's best, in which a view that missed it counts as 0.
+    overlaps by more than `iou`. The object's box is the mean of the boxes that joined, weighted by
+    squared score. Each view gives the object its best score, or 0 if the view missed it. The
+    object's score is the mean of those.
     """
-    all_boxes, all_scores, all_labels = zip(*views)
-    found = ViewBoxes(torch.cat(all_boxes), torch.cat(all_scores), torch.cat(all_labels))
+    scores_by_view = [view.scores for view in views]
+    found = ViewBoxes(
+        boxes=torch.cat([view.boxes for view in views]),
+        scores=torch.cat(scores_by_view),
+        labels=torch.cat([view.labels for view in views]),
+    )
     if not len(found.boxes):
         return found
     kept = batched_nms(found.boxes, found.scores, found.labels, iou)
@@ -42,7 +47,7 @@ def fuse(views: Sequence[ViewBoxes], iou: float) -> ViewBoxes:
     object_ids = torch.cat([_object_ids(found, block, kept, iou) for block in blocks])
 
     boxes = _mean_boxes(found, kept, object_ids)
-    scores = _mean_scores(all_scores, len(kept), object_ids)
+    scores = _mean_scores(scores_by_view, len(kept), object_ids)
     scores, order = scores.sort(descending=True, stable=True)
     return ViewBoxes(boxes[order], scores, found.labels[kept][order])
 
@@ -52,20 +57,22 @@ def _object_ids(found: ViewBoxes, rows: Tensor, kept: Tensor, iou: float) -> Ten
     overlaps = box_iou(found.boxes[rows], found.boxes[kept])
     same_class = found.labels[rows, None] == found.labels[kept]
     ranks = torch.where(same_class, overlaps, _RANK_OTHER_CLASS)
-    # These tie, so the first wins, which has the best score. If NMS rounded the other way and
-    # there is none, the greatest IoU wins.
+    # All kept boxes over the threshold get the same rank, so argmax takes the first, which has the
+    # best score. If rounding leaves no kept box over the threshold, the highest IoU wins.
     ranks = torch.where(ranks > iou, _RANK_OVERLAPPING, ranks)
     ranks = torch.where(rows[:, None] == kept, _RANK_ITSELF, ranks)
     return ranks.argmax(dim=1)
 
 
 def _mean_boxes(found: ViewBoxes, kept: Tensor, object_ids: Tensor) -> Tensor:
-    """They are averaged as offsets from the kept box, so that equal boxes give that very box."""
+    """Each object's mean box. Offsets from its kept box are averaged, so equal boxes stay exact."""
     kept_boxes = found.boxes[kept]
     offsets = found.boxes - kept_boxes[object_ids]
     weights = found.scores.square()[:, None]
-    offset_sums = offsets.new_zeros(len(kept), 4).index_add_(0, object_ids, offsets * weights)
-    weight_sums = weights.new_zeros(len(kept), 1).index_add_(0, object_ids, weights)
+    offset_sums = offsets.new_zeros(len(kept), 4)
+    offset_sums.index_add_(0, object_ids, offsets * weights)
+    weight_sums = weights.new_zeros(len(kept), 1)
+    weight_sums.index_add_(0, object_ids, weights)
     return kept_boxes + offset_sums / weight_sums
 
 
@@ -73,6 +80,7 @@ def _mean_scores(scores_by_view: Sequence[Tensor], num_objects: int, object_ids:
     ids_by_view = object_ids.split([len(scores) for scores in scores_by_view])
     best_by_view = []
     for scores, ids in zip(scores_by_view, ids_by_view):
-        best = scores.new_zeros(num_objects).scatter_reduce_(0, ids, scores, 'amax')
+        best = scores.new_zeros(num_objects)
+        best.scatter_reduce_(0, ids, scores, 'amax')
         best_by_view.append(best)
     return torch.stack(best_by_view, dim=1).mean(dim=1)

@@ -1,6 +1,7 @@
 """MMDetection's two GHM losses (Li et al., 2019), with all bins counted at once.
 
-Stock's go through the bins one by one, and wait for a GPU at each. Keys and results are stock's.
+MMDetection's versions loop over the bins, and wait for a GPU at each one. These take the same
+config keys and give the same results.
 """
 
 from typing import Any
@@ -17,10 +18,10 @@ from retina_plugin.ops.class_targets import dense_targets
 
 @torch.no_grad()
 def _inverse_density(loss: GHMC | GHMR, gradient_norms: Tensor, valid: Tensor) -> Tensor:
-    """Each element's weight: one over the count in its bin, over the number of bins in use."""
+    """Each element's weight: 1 / (elements in its bin * bins in use)."""
     bins = torch.bucketize(gradient_norms.contiguous(), loss.edges, right=True)
     is_counted = valid & (bins <= loss.bins)
-    bins *= is_counted  # The real bins are numbered from 1, and bin 0 takes the rest.
+    bins *= is_counted  # Real bins are numbered from 1. Elements that don't count go to bin 0.
     histogram = bins.double().histc(loss.bins + 1, min=0, max=loss.bins + 1)
     counts = histogram[1:].float()
     in_use = counts > 0
@@ -36,7 +37,7 @@ def _inverse_density(loss: GHMC | GHMR, gradient_norms: Tensor, valid: Tensor) -
 def _reduce(
     loss: GHMC | GHMR, losses: Tensor, weights: Tensor, num_valid: Tensor, reduction: str | None
 ) -> Tensor:
-    """Stock scales the weights up by the number of valid elements, and then averages over those."""
+    """As in MMDetection, multiply by the number of valid elements and then average over them."""
     num_valid = num_valid.clamp(min=1)
     reduction = reduction or loss.reduction
     return loss.loss_weight * weight_reduce_loss(losses, weights * num_valid, reduction, num_valid)
@@ -68,7 +69,7 @@ class BatchedGHMC(GHMC):
 
 @MODELS.register_module()
 class BatchedGHMR(GHMR):
-    """A smooth L1 loss, weighted likewise."""
+    """A smooth L1 loss, weighted by one over the density of the gradient's size."""
 
     def forward(
         self,

@@ -10,7 +10,7 @@ from retina_plugin.models.targets.anchor_targets import Targets
 from retina_plugin.ops.layout import as_rows
 from retina_plugin.ops.matching import AnchorState
 
-# An anchor that overlaps a box by more scores high because of that box, not an unlabelled one.
+# Above this IoU with a labelled box, a high score is put down to that box, not to a missing label.
 _NEAR_A_BOX = 0.2
 
 
@@ -23,10 +23,12 @@ def ignore_likely_objects(
     best_logits = []
     for level in logits:
         rows = as_rows(level, classes).unflatten(0, (len(level), -1))  # (B, anchors, classes)
-        if targets.labelled is not None:  # The other classes are ignored on such an image already.
+        if targets.labelled is not None:
+            # A class that the image does not label adds no loss, so its score is left out.
             rows = rows.masked_fill(~targets.labelled[:, None], -torch.inf)
         best_logits.append(rows.amax(dim=2))
-    best_scores = torch.cat(best_logits, dim=1).float().sigmoid()
+    best_logit_of_anchor = torch.cat(best_logits, dim=1)  # (B, N)
+    best_scores = best_logit_of_anchor.float().sigmoid()
 
     is_background = targets.state == AnchorState.BACKGROUND
     is_likely_object = is_background & (best_scores > threshold) & (targets.iou < _NEAR_A_BOX)

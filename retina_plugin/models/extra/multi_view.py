@@ -20,9 +20,9 @@ from retina_plugin.models.fast.fallback import record_methods
 
 _MIN_ZOOM = 0.25
 _MAX_ZOOM = 4
-_COARSEST_STRIDE = 32  # The backbone's. A pipeline's own padding does not survive a zoom.
+_COARSEST_STRIDE = 32  # The backbone's largest stride. Zoomed images are padded to a multiple.
 _SAME_OBJECT_IOU = 0.6  # Two boxes of a class that overlap by more are one object.
-# In place of `test_cfg`, so that no threshold, NMS or cap of the user's changes a joined score.
+# Each view is read with these settings, so that the user's `test_cfg` can't change a joined score.
 _VIEW_TEST_CFG = dict(
     score_thr=0.03,
     nms_pre=100_000,
@@ -50,10 +50,11 @@ class MultiViewRetinaNet(ChannelsLastRetinaNet):
 
     Args:
         zooms: The sizes of the other views that are not mirrored, relative to the image's.
-        mirrored_zooms: Those of the views that are flipped left to right.
+        mirrored_zooms: The relative sizes of the views that are flipped left to right.
 
     Raises:
-        UserError: A zoom is out of range, or `score_thr` is 'prior'.
+        UserError: A zoom is out of range, or `score_thr` is 'prior' while `prior_prob` is 'data'.
+            With any other prior, the head has turned that threshold into a number already.
     """
 
     def __init__(
@@ -85,14 +86,15 @@ class MultiViewRetinaNet(ChannelsLastRetinaNet):
         head.test_cfg = ConfigDict(test_cfg, **_VIEW_TEST_CFG)
         try:
             by_view = [self._detect(batch_inputs, batch_data_samples, view) for view in self.views]
-            # Last, so that a hook which keeps the features has those of the batch as it was given.
+            # The original view comes last, so a hook that keeps the latest features gets its own.
             samples = super().predict(batch_inputs, batch_data_samples, rescale=False)
         finally:
             head.test_cfg = test_cfg
 
         for image, sample in enumerate(samples):
-            other_views = [by_image[image] for by_image in by_view]
-            boxes, scores, labels = fuse([_detections(sample), *other_views], _SAME_OBJECT_IOU)
+            image_views = [_detections(sample)]
+            image_views += [by_image[image] for by_image in by_view]
+            boxes, scores, labels = fuse(image_views, _SAME_OBJECT_IOU)
             joined = InstanceData(bboxes=boxes, scores=scores, labels=labels)
             candidates = joined[scores > test_cfg.get('score_thr', 0)]
             sample.pred_instances = head._bbox_post_process(
@@ -113,8 +115,9 @@ class MultiViewRetinaNet(ChannelsLastRetinaNet):
             for view_image, sample in zip(view_images, samples)
         ]
 
+        results = super().predict(batch, view_samples, rescale=True)
         by_image = []
-        for sample, result in zip(samples, super().predict(batch, view_samples, rescale=True)):
+        for sample, result in zip(samples, results):
             boxes, scores, labels = _detections(result)
             if view.mirrored:
                 boxes = bbox_flip(boxes, sample.img_shape[:2])
@@ -132,7 +135,7 @@ def _view_of(padded_image: Tensor, shape: tuple[int, int], view: View) -> Tensor
 
 
 def _sample_for(view_image: Tensor, batch: Tensor, original: DetDataSample) -> DetDataSample:
-    """A view's shapes, and the scale by which its boxes are brought back to the original's."""
+    """A sample with the view's shapes, and a `scale_factor` that undoes its zoom."""
     height, width = original.img_shape[:2]
     view_height, view_width = view_image.shape[1:]
     batch_shape = tuple(batch.shape[2:])

@@ -12,6 +12,7 @@ from torch import Tensor
 from retina_plugin.errors import UserError
 from retina_plugin.models.targets.anchor_targets import Targets
 from retina_plugin.models.targets.protocol import Head
+from retina_plugin.ops.layout import as_rows
 from retina_plugin.ops.matching import AnchorState
 
 
@@ -21,7 +22,7 @@ class OHEMAnchorMiner:
 
     Anchors are ranked by class loss, thinned by NMS on their predicted boxes, and all but the
     first `batch_size` are ignored. The losses keep their normaliser, the number of object anchors
-    before mining, so that they compare with the other methods'.
+    before mining, so that they can be compared with the losses of a head that does not mine.
 
     Args:
         batch_size: Anchors kept for each image.
@@ -52,8 +53,14 @@ class OHEMAnchorMiner:
             image_logits = _anchor_rows(logits, image, head.cls_out_channels)
             labels = targets.table.labels[targets.row[image]]
             class_losses = head.loss_cls(image_logits, labels, reduction_override='none')
-            anchor_losses = class_losses.view(len(image_logits), -1).sum(1)
-            boxes = head.bbox_coder.decode(targets.anchors, _anchor_rows(deltas, image, 4))
+            class_losses = class_losses.view(len(image_logits), -1)  # (N, classes)
+            if targets.labelled is not None:
+                # A loss that training will leave out must not make an anchor count as hard.
+                is_trained = targets.labelled[image] | targets.is_object[image, :, None]
+                class_losses = class_losses * is_trained
+            anchor_losses = class_losses.sum(dim=1)
+            image_deltas = _anchor_rows(deltas, image, 4)
+            boxes = head.bbox_coder.decode(targets.anchors, image_deltas)
             kept = self.select(anchor_losses, get_box_tensor(boxes), states)
             mined_states[image, kept] = states[kept]
         return replace(targets, state=mined_states)
@@ -65,15 +72,16 @@ class OHEMAnchorMiner:
         object_quota = max(1, int(self.batch_size / (1 + self.neg_pos_ratio)))
         objects = self._hardest(losses, boxes, state == AnchorState.OBJECT, object_quota)
         # An image with no objects still teaches a little background.
-        in_ratio = round(self.neg_pos_ratio * max(1, len(objects)))
-        background_quota = min(in_ratio, self.batch_size - len(objects))
+        quota_by_ratio = round(self.neg_pos_ratio * max(1, len(objects)))
+        background_quota = min(quota_by_ratio, self.batch_size - len(objects))
         background = self._hardest(losses, boxes, state == AnchorState.BACKGROUND, background_quota)
         return torch.cat([objects, background])
 
     def _hardest(self, losses: Tensor, boxes: Tensor, eligible: Tensor, count: int) -> Tensor:
         """The indices of the `count` eligible anchors with the greatest loss that survive NMS."""
         candidates = eligible.nonzero()[:, 0]
-        ranked = candidates[losses[candidates].argsort(descending=True, stable=True)]
+        hardest_first = losses[candidates].argsort(descending=True, stable=True)
+        ranked = candidates[hardest_first]
         if self.nms_iou is None:
             return ranked[:count]
         # NMS is quadratic, and whether an anchor survives depends only on harder ones. So it runs
@@ -81,7 +89,8 @@ class OHEMAnchorMiner:
         num_tried = 4 * count
         while True:
             tried = ranked[:num_tried]
-            kept = tried[torchvision.ops.nms(boxes[tried], losses[tried], self.nms_iou)]
+            survivors = torchvision.ops.nms(boxes[tried], losses[tried], self.nms_iou)
+            kept = tried[survivors]
             if len(kept) >= count or num_tried >= len(ranked):
                 return kept[:count]
             num_tried *= 2
@@ -89,5 +98,5 @@ class OHEMAnchorMiner:
 
 def _anchor_rows(outputs: Sequence[Tensor], image: int, width: int) -> Tensor:
     """One image's outputs on all levels, as a row of `width` numbers for each anchor."""
-    levels = [output[image].permute(1, 2, 0).reshape(-1, width) for output in outputs]
+    levels = [as_rows(output[image, None], width) for output in outputs]
     return torch.cat(levels).float()

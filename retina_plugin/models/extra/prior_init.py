@@ -9,21 +9,24 @@ from mmengine.logging import print_log
 from retina_plugin.errors import UserError
 from retina_plugin.models.prior import DEFAULT_PRIOR, Prior, PriorBiasInit
 
-# General initialisers leave a bias of 0, or a small random one. A prior of 0.25 is already -1.1.
+# A bias smaller than this is taken to hold no prior. General initialisers leave 0 or a small
+# random bias, while even a prior of 0.25 is a bias of -1.1.
 _NEUTRAL_BIAS = 1.0
+_SAME_PRIOR_TOLERANCE = 0.01  # Relative. A config may round its bias, such as -2.94 for 0.05.
 
 
 def with_prior(init_cfg: Any, prior_prob: Prior) -> tuple[list[dict], Prior]:
-    """`init_cfg` with the prior added, and the prior that holds.
+    """`init_cfg` with a step that writes the prior, and the prior that this step will write.
 
-    A stock config states its prior as a bias in `init_cfg`. That is kept.
+    MMDetection's configs state the prior as a bias in `init_cfg`. Such a prior wins over a
+    `prior_prob` of 0.01, even an explicit one, because configs inherit that from the main config.
 
     Raises:
-        UserError: `init_cfg` and `prior_prob` both set a prior, and disagree.
+        UserError: `init_cfg` states a prior, and `prior_prob` is neither that prior nor 0.01.
     """
     steps = _as_list(init_cfg)
     for stated in _stated_priors(steps):
-        if prior_prob not in (DEFAULT_PRIOR, stated):
+        if prior_prob != DEFAULT_PRIOR and not _is_same_prior(prior_prob, stated):
             raise UserError(
                 f'prior_prob is {prior_prob}, but init_cfg gives retina_cls a prior of {stated}. '
                 'Remove one of them.'
@@ -33,9 +36,9 @@ def with_prior(init_cfg: Any, prior_prob: Prior) -> tuple[list[dict], Prior]:
 
 
 def init_weights_keeping_prior(head: Any, *args: Any, **kwargs: Any) -> None:
-    """Run a subclass's `init_weights`, and write the prior if that left a bias that holds none.
+    """Run a subclass's `init_weights`, and write the prior if the class bias is then near 0.
 
-    A prior of its own, and trained weights that it loads, are kept.
+    So a prior that the subclass writes, and trained weights that it loads, are kept.
     """
     type(head).init_weights(head, *args, **kwargs)
     bias = head.retina_cls.bias
@@ -49,7 +52,14 @@ def init_weights_keeping_prior(head: Any, *args: Any, **kwargs: Any) -> None:
     )
 
 
+def _is_same_prior(prior_prob: Prior, stated: float) -> bool:
+    if not isinstance(prior_prob, float):
+        return False
+    return math.isclose(prior_prob, stated, rel_tol=_SAME_PRIOR_TOLERANCE)
+
+
 def _stated_priors(steps: list[dict]) -> Iterator[float]:
+    """The priors that the steps of an `init_cfg` give to the last class conv."""
     for step in steps:
         for override in _as_list(step.get('override')):
             if override.get('name') != 'retina_cls':

@@ -15,14 +15,18 @@ class TorchvisionAnchors(AnchorGenerator):
     """`AnchorGenerator` with torchvision's three roundings.
 
     Sizes are cut to whole pixels, corners are rounded, and a level's stride is the padded image's
-    size divided by the level's, rounded down. So at 800 px the top level's is 114, not 128.
+    size divided by the level's size, rounded down. So at 800 px the top level's stride is 114, and
+    not 128.
     """
 
     def gen_single_level_base_anchors(
         self, base_size: float, scales: Tensor, ratios: Tensor, center: Any = None
     ) -> Tensor:
         sizes = (base_size * scales).floor()
-        return super().gen_single_level_base_anchors(1, sizes, ratios, center).round()
+        anchors = super().gen_single_level_base_anchors(
+            base_size=1, scales=sizes, ratios=ratios, center=center
+        )
+        return anchors.round()
 
     def strides_at(self, sizes: Sequence[Sequence[Any]]) -> list[tuple[Any, Any]]:
         """Each level's (x, y) stride, from the levels' (H, W). Sizes may be symbolic or traced."""

@@ -1,4 +1,4 @@
-"""The head's `voting`: the vote of `ops`, written back into the head's own outputs."""
+"""The head's `voting` setting: runs `ops/extra/voting.py`, and re-encodes the result as maps."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,9 @@ def outputs_after_vote(
     anchors = [level.repeat(batch_size, 1) for level in grid.anchors.boxes.split(grid.counts)]
     logit_rows = [widen(as_rows(level.detach(), head.num_classes)) for level in logits]
     delta_rows = [widen(as_rows(level.detach(), 4)) for level in deltas]
-    boxes = [get_box_tensor(coder.decode(*level)) for level in zip(anchors, delta_rows)]
+    boxes = []
+    for level_anchors, level_deltas in zip(anchors, delta_rows):
+        boxes.append(get_box_tensor(coder.decode(level_anchors, level_deltas)))
 
     voted_logits, voted_boxes = vote(
         [level.unflatten(0, (batch_size, -1)) for level in logit_rows],
@@ -36,9 +38,13 @@ def outputs_after_vote(
         before = coder.encode(anchors[level], boxes[level])
         after = coder.encode(anchors[level], voted_boxes[level].flatten(0, 1))
         logit_maps.append(_as_map(voted_logits[level], batch_size, size))
-        delta_maps.append(_as_map(delta_rows[level] + after - before, batch_size, size))
+        voted_deltas = delta_rows[level] + after - before
+        delta_maps.append(_as_map(voted_deltas, batch_size, size))
     return logit_maps, delta_maps
 
 
 def _as_map(rows: Tensor, batch_size: int, size: Sequence[int]) -> Tensor:
-    return rows.reshape(batch_size, *size, -1).permute(0, 3, 1, 2)
+    """A row of K values for each anchor, as a (B, A * K, H, W) map."""
+    height, width = size
+    by_cell = rows.reshape(batch_size, height, width, -1)  # (B, H, W, A * K)
+    return by_cell.permute(0, 3, 1, 2)

@@ -28,14 +28,14 @@ record_methods(BboxOverlaps2D)
 
 
 class BatchAssigner(MaxIoUAssigner):
-    """The part of `IgnoreStateAssigner` that gives stock's methods from its `match` and `rules`.
+    """The base of `IgnoreStateAssigner`. It builds MMDetection's methods on `match` and `rules`.
 
-    Memory is bounded, so `gpu_assign_thr` has nothing to do. With an `iou_calculator` of another
-    kind, or an override of `assign_wrt_overlaps`, it builds the whole matrix as stock does.
+    Matching takes bounded memory, so `gpu_assign_thr` has no effect. With an `iou_calculator` of
+    another kind, or an override of `assign_wrt_overlaps`, the whole matrix of overlaps is built.
     """
 
     def matrix_users(self) -> Iterator[str]:
-        """Whatever needs the whole matrix of overlaps, in words."""
+        """The reasons why the whole matrix of overlaps must be built."""
         calculator = self.iou_calculator
         if type(calculator) is not BboxOverlaps2D or calculator.dtype:
             yield f'iou_calculator is {calculator}'
@@ -52,7 +52,11 @@ class BatchAssigner(MaxIoUAssigner):
         num_level_priors: Sequence[int] | None = None,
         **kwargs: Any,
     ) -> AssignResult:
-        """`gt_inds` is -1 for ignore, 0 for background, and the box's index + 1 for an object."""
+        """Match one image's anchors to its boxes.
+
+        The result's `gt_inds` is -1 for ignore, 0 for background, and the box's index + 1 for an
+        object.
+        """
         refuse_topk_with_matrix(self)
         if gt_instances_ignore is not None and 'bboxes' not in gt_instances_ignore:
             gt_instances_ignore = None
@@ -65,8 +69,9 @@ class BatchAssigner(MaxIoUAssigner):
         regions = None
         if gt_instances_ignore is not None:
             regions = PaddedBoxes.of_one(get_box_tensor(gt_instances_ignore.bboxes))
+        anchor_boxes = get_box_tensor(pred_instances.priors)[:, :4]
         matches = self.match(
-            Anchors(get_box_tensor(pred_instances.priors)[:, :4]),
+            Anchors(anchor_boxes),
             PaddedBoxes.of_one(boxes),
             regions,
             counts=num_level_priors or gt_instances.get('num_level_priors'),
@@ -76,7 +81,7 @@ class BatchAssigner(MaxIoUAssigner):
         return _as_assign_result(matches, gt_instances.labels)
 
     def assign_wrt_overlaps(self, overlaps: Tensor, gt_labels: Tensor) -> AssignResult:
-        """The same rules on a (boxes, anchors) matrix, where -1 marks an anchor to ignore."""
+        """Match by a (boxes, anchors) matrix of overlaps, where -1 marks an anchor to ignore."""
         changes = list(overrides_in_bases(self, BatchAssigner, 'assign_wrt_overlaps'))
         if changes and self.neg_iou_inclusive:
             raise UserError(f'neg_iou_inclusive cannot be honoured, because {changes[0]}.')
@@ -96,10 +101,11 @@ def _predictions_in(instances: InstanceData) -> Predictions | None:
 
 
 def _as_assign_result(matches: Matches, gt_labels: Tensor) -> AssignResult:
-    """From the matches of a batch of one image."""
+    """MMDetection's `AssignResult`, from the matches of a batch that holds one image."""
     state = matches.state[0]
     # Ignore and background have the same numbers as in stock's `gt_inds`.
     gt_inds = torch.where(state == AnchorState.OBJECT, matches.box[0] + 1, state)
+    # Entry 0 is the label -1, which MMDetection gives to every anchor that holds no object.
     labels_by_gt_ind = F.pad(gt_labels.long(), (1, 0), value=-1)
     labels = labels_by_gt_ind[gt_inds.clamp(min=0)]
     result = AssignResult(len(gt_labels), gt_inds, matches.iou[0], labels)

@@ -37,11 +37,13 @@ class ConvNorm(NamedTuple):
 @MODELS.register_module()
 @record_methods
 class FoldedResNet(ResNet):
-    """A ResNet with stock's keys, state dict and results, and one pass fewer for each frozen norm.
+    """MMDetection's ResNet, made faster by folding each frozen norm into its convolution.
 
-    The fold is made on every call, a stage at a time, so the norms' scales and shifts still train.
-    MMEngine's own switch for this rewrites `forward`, which EMA copies get wrong, and acts only in
-    training.
+    Its config keys, state dict and results are `ResNet`'s. The fold is made on every call, a stage
+    at a time, so the norms' scales and shifts still train.
+
+    MMEngine's `efficient_conv_bn_eval` folds too, but only in training, and it rewrites `forward`
+    in a way that EMA copies get wrong.
 
     Args:
         fold_bn: Set to False for stock's forward pass.
@@ -60,7 +62,8 @@ class FoldedResNet(ResNet):
 
         stem = ConvNorm(self.conv1, self.norm1)
         folded = self._fold([stem], x, _STEM_STRIDE)
-        x = self.maxpool(self.relu(_run_layer(stem, x, folded)))
+        x = _run_layer(stem, x, folded)
+        x = self.maxpool(self.relu(x))
         outputs = []
         for index, name in enumerate(self.res_layers):
             x = self._run_stage(getattr(self, name), x, self.strides[index])
@@ -71,7 +74,9 @@ class FoldedResNet(ResNet):
     def _run_stage(self, stage: Any, x: Tensor, stride: int) -> Tensor:
         if type(stage) is not ResLayer or not all(map(_is_stock_block, stage)):
             return stage(x)
-        layers = [layer for block in stage for layer in _all_layers(block)]
+        layers = []
+        for block in stage:
+            layers += _all_layers(block)
         if not any(map(_is_foldable, layers)):
             return stage(x)
         if falls_back(self, _FAST_PATH, _stage_obstacles(stage)):
@@ -82,9 +87,14 @@ class FoldedResNet(ResNet):
         return x
 
     def _fold(self, layers: list[ConvNorm], x: Tensor, stride: int) -> dict[ConvNorm, FoldedConv]:
-        """Fold those of `layers` that gain by it. Their maps are of the size of `x` / `stride`."""
+        """Fold the layers for which folding saves time.
+
+        Args:
+            x: The input of the stage or the stem that holds `layers`.
+            stride: How many times smaller than `x`, on each side, the layers' output maps are.
+        """
         # Folding rescales a channel's weights in place of its outputs, so it pays when the weights
-        # are fewer. On a GPU it always pays, as a layer left out launches operations of its own.
+        # are fewer. On a GPU it always pays, because each unfolded norm launches its own kernels.
         outputs_per_channel = x.numel() // (x.shape[1] * stride**2)
         weights_limit = math.inf if takes_gpu_path(x.device) else outputs_per_channel
 
@@ -97,7 +107,7 @@ class FoldedResNet(ResNet):
                 continue
             if falls_back(self, _FAST_PATH, hooks_and_overrides(layer.conv, layer.norm)):
                 continue
-            if chosen and layer.norm.eps != chosen[0].norm.eps:  # One fold has one eps.
+            if chosen and layer.norm.eps != chosen[0].norm.eps:  # `fold` takes only one eps.
                 continue
             chosen.append(layer)
         if not chosen:
@@ -115,14 +125,14 @@ def _run_layer(layer: ConvNorm, x: Tensor, folded: Mapping[ConvNorm, FoldedConv]
 
 def _run_block(block: Any, x: Tensor, folded: Mapping[ConvNorm, FoldedConv]) -> Tensor:
     """What a stock residual block computes."""
-    *inner_layers, last_layer = _residual_layers(block)
+    layers = _residual_layers(block)
     residual = x
-    for layer in inner_layers:
+    for layer in layers[:-1]:
         residual = _run_layer(layer, residual, folded).relu_()
-    residual = _run_layer(last_layer, residual, folded)
+    residual = _run_layer(layers[-1], residual, folded)
     shortcut = x
     if block.downsample is not None:
-        shortcut = _run_layer(ConvNorm(*block.downsample), x, folded)
+        shortcut = _run_layer(_shortcut_layer(block), x, folded)
     return residual.add_(shortcut).relu_()
 
 
@@ -133,10 +143,15 @@ def _residual_layers(block: Any) -> list[ConvNorm]:
     return layers
 
 
+def _shortcut_layer(block: Any) -> ConvNorm:
+    conv, norm = block.downsample
+    return ConvNorm(conv, norm)
+
+
 def _all_layers(block: Any) -> list[ConvNorm]:
     layers = _residual_layers(block)
     if block.downsample is not None:
-        layers.append(ConvNorm(*block.downsample))
+        layers.append(_shortcut_layer(block))
     return layers
 
 
@@ -146,11 +161,12 @@ def _is_stock_block(block: Any) -> bool:
         return False
     if block.with_cp or getattr(block, 'with_plugins', False):
         return False
-    return block.downsample is None or len(block.downsample) == 2  # With avg_down it has a third.
+    # The shortcut must be a conv and a norm. With `avg_down` it also has a pooling layer.
+    return block.downsample is None or len(block.downsample) == 2
 
 
 def _is_foldable(layer: ConvNorm) -> bool:
-    """Whether it is a plain convolution with no bias, and a batch norm with frozen statistics."""
+    """Whether the layer is a plain conv with no bias, and a batch norm with frozen statistics."""
     conv, norm = layer
     if type(conv) is not nn.Conv2d or conv.bias is not None:
         return False

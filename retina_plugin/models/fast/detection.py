@@ -22,7 +22,7 @@ def has_plain_sigmoid(head: Head) -> bool:
 
 
 def decoding_obstacles(head: Head, cfg: ConfigDict) -> Iterator[str]:
-    """Whatever needs stock's decoding of every anchor, in words."""
+    """The reasons why every anchor must be decoded by MMDetection's own code."""
     if not has_plain_sigmoid(head):
         yield 'a score is not the sigmoid of one logit'
     if cfg.get('nms_pre', -1) < 1:
@@ -54,14 +54,15 @@ def detect(
 ) -> list[InstanceData]:
     """Decode each image's candidates in float32. Half-precision NMS would keep duplicates."""
     anchors = head.anchor_cache.grid(deltas).anchors.boxes
-    delta_rows = rows_by_image([level.detach() for level in deltas], 4)
+    delta_rows = rows_by_image([level.detach() for level in deltas], 4)  # (B, N, 4)
+    candidates_by_image = candidates.by_image(len(delta_rows))
     detections = []
-    for meta, image_deltas, found in zip(metas, delta_rows, candidates.by_image(len(delta_rows))):
-        boxes = head.bbox_coder.decode(
-            anchors[found.anchors], widen(image_deltas[found.anchors]), max_shape=meta['img_shape']
-        )
+    for meta, image_deltas, found in zip(metas, delta_rows, candidates_by_image):
+        found_anchors = anchors[found.anchors]
+        found_deltas = widen(image_deltas[found.anchors])
+        boxes = head.bbox_coder.decode(found_anchors, found_deltas, max_shape=meta['img_shape'])
         instances = InstanceData(bboxes=boxes, scores=found.scores, labels=found.labels)
-        own_cfg = copy.deepcopy(cfg)  # As in stock, an override may change it.
+        own_cfg = copy.deepcopy(cfg)  # An override of `_bbox_post_process` may edit the config.
         detections.append(
             head._bbox_post_process(
                 results=instances, cfg=own_cfg, rescale=rescale, with_nms=with_nms, img_meta=meta

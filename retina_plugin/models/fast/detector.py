@@ -35,9 +35,9 @@ class ChannelsLastRetinaNet(RetinaNet):
     """Stock's `RetinaNet`, with its keys, state dict and results.
 
     Args:
-        channels_last: Keep weights and feature maps in the layout that fast convolutions use.
-            None does so wherever that is faster. It is never done where torch is known to give
-            wrong gradients.
+        channels_last: Whether to keep weights and feature maps in the channels-last memory layout.
+            None uses that layout wherever it is faster. Even with True, it is not used where torch
+            is known to give wrong gradients in it.
         replay: Has no effect. Configs and model files of release 0.3 can hold this key.
     """
 
@@ -59,7 +59,10 @@ class ChannelsLastRetinaNet(RetinaNet):
         self._choose_layout()
 
     def _apply(self, *args: Any, **kwargs: Any) -> 'ChannelsLastRetinaNet':
-        """Every move to a device comes through here, before DDP and the optimiser copy strides."""
+        """Choose the layout again after each move to a device, which torch makes with this method.
+
+        That is early enough for DDP and the optimiser, which copy the weights' strides.
+        """
         super()._apply(*args, **kwargs)
         self._choose_layout()
         return self
@@ -73,7 +76,8 @@ class ChannelsLastRetinaNet(RetinaNet):
 
         wanted = allowed and (self.channels_last is True or channels_last_trains_faster(device))
         if wanted != self.trains_channels_last:
-            self.trains_channels_last = wanted  # First, because `to` calls this method again.
+            # Set before the conversion, because `to` calls this method again through `_apply`.
+            self.trains_channels_last = wanted
             nn.Module.to(self, memory_format=_memory_format(wanted))  # type: ignore[call-overload]
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
@@ -87,10 +91,11 @@ class ChannelsLastRetinaNet(RetinaNet):
         return super().extract_feat(batch_inputs)
 
     def parse_losses(self, losses: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        """Stock's total and values to log, in fewer operations where all are scalars."""
+        """The total loss and the values to log, as in MMEngine but in fewer operations."""
         is_overridden = any(overrides_in_bases(self, ChannelsLastRetinaNet, 'parse_losses'))
         loss_names = [name for name in losses if 'loss' in name]
-        if is_overridden or not loss_names or not all(map(_holds_only_scalars, losses.values())):
+        are_all_scalars = all(_holds_only_scalars(value) for value in losses.values())
+        if is_overridden or not loss_names or not are_all_scalars:
             return super().parse_losses(losses)
         logged = {name: _sum_of_scalars(value) for name, value in losses.items()}
         total = reduce(torch.add, [logged[name] for name in loss_names])
@@ -102,7 +107,7 @@ def _memory_format(channels_last: bool) -> torch.memory_format:
 
 
 def _holds_only_scalars(value: Any) -> bool:
-    """Whether it is a tensor with no dimensions, or a list of at least one such tensor."""
+    """Whether `value` is a tensor with no dimensions, or a list of at least one such tensor."""
     items = value if isinstance(value, list) else [value]
     return len(items) > 0 and all(isinstance(item, Tensor) and item.dim() == 0 for item in items)
 
@@ -117,7 +122,7 @@ def _sum_of_scalars(value: Tensor | list[Tensor]) -> Tensor:
 class FastRetinaNet(ChannelsLastRetinaNet):
     """Also compiles the network for training, once for all batch sizes and image sizes.
 
-    MMEngine's `compile=True` takes in matching too, and compiles again for each number of boxes.
+    MMEngine's `compile=True` would compile matching too, and again for each new number of boxes.
 
     Args:
         compile_convs: Whether to compile. None decides at the second step, by `compiling_pays`.
@@ -148,11 +153,12 @@ class FastRetinaNet(ChannelsLastRetinaNet):
 
         self._compiled_for_several_images = len(batch_inputs) > 1
         torch._dynamo.maybe_mark_dynamic(batch_inputs, [0, 2, 3])  # Batch, height and width.
-        # Splitting the graph at DDP's buckets would carry symbolic sizes across the pieces.
+        # `optimize_ddp` would cut the graph into pieces, which can't share symbolic sizes.
         with torch._dynamo.config.patch(optimize_ddp=False):
-            outputs = _compiled_network(self.backend)(self, batch_inputs)
+            network = _compiled_network(self.backend)
+            logits, deltas = network(self, batch_inputs)
         instances, ignored, metas = unpack_gt_instances(batch_data_samples)
-        return self.bbox_head.loss_by_feat(*outputs, instances, metas, ignored)
+        return self.bbox_head.loss_by_feat(logits, deltas, instances, metas, ignored)
 
     def _runs_compiled(self, images: Tensor) -> bool:
         if not (self.compile_convs and self.training):
@@ -174,7 +180,8 @@ class FastRetinaNet(ChannelsLastRetinaNet):
 def compiling_pays(device: torch.device) -> bool:
     """Whether the run is long, on a card that has Triton and memory to spare.
 
-    Call it after a plain step. A compiled one folds no batch norm, so it can take more memory.
+    Call this after an uncompiled step, whose peak memory it reads. A compiled step folds no batch
+    norm, so it can take more memory than that.
     """
     if device.type != 'cuda':
         return False
@@ -183,7 +190,8 @@ def compiling_pays(device: torch.device) -> bool:
     if steps_left < STEPS_THAT_REPAY_COMPILING:
         return False
     card_bytes = torch.cuda.get_device_properties(device).total_memory
-    return torch.cuda.max_memory_allocated(device) <= card_bytes / 2 and has_kernel(device)
+    has_memory_to_spare = torch.cuda.max_memory_allocated(device) <= card_bytes / 2
+    return has_memory_to_spare and has_kernel(device)
 
 
 def _run_network(detector: Any, images: Tensor) -> Any:
@@ -193,6 +201,6 @@ def _run_network(detector: Any, images: Tensor) -> Any:
 @cache
 def _compiled_network(backend: Any) -> Callable[[Any, Tensor], Any]:
     print_log('Compiling the network. This step can take several minutes.', 'current', WARNING)
-    # Without this, Inductor specialises each convolution's backward pass on height x width.
+    # Without this option, Inductor compiles each conv's backward pass for one image size only.
     options: Any = {'force_layout_optimization': True} if backend == 'inductor' else None
     return torch.compile(_run_network, backend=backend, options=options)

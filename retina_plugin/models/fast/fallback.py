@@ -1,6 +1,7 @@
-"""Whether a subclass, a patch or a hook could tell a fast path from stock's way of working.
+"""Finding the subclasses, patches and hooks that a fast path would bypass.
 
-Each check yields what it finds, in words, and `falls_back` logs the first.
+Each check yields a phrase for every such obstacle, such as "MyHead overrides forward".
+`falls_back` logs the first phrase, and its caller then runs MMDetection's own code.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,7 +24,12 @@ _logged_paths: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 def falls_back(owner: Any, path: str, obstacles: Iterable[str]) -> bool:
-    """Whether anything stands in the way of `owner`'s fast `path`. The log says so once."""
+    """Whether there is any obstacle. The first is logged, once for each `owner` and `path`.
+
+    Args:
+        owner: The object that has the fast path.
+        path: The fast path's name in the log.
+    """
     obstacle = next(iter(obstacles), None)
     if obstacle is None:
         return False
@@ -35,10 +41,10 @@ def falls_back(owner: Any, path: str, obstacles: Iterable[str]) -> bool:
 
 
 def record_methods(cls: ClassType) -> ClassType:
-    """Note the methods of `cls` and its bases as the ones that the fast paths stand in for."""
+    """Record the methods of `cls` and its bases, so that `overrides` can tell when one changes."""
     for base in cls.__mro__:
         if base not in _original_methods:
-            # A patch may have been made before this package was imported.
+            # The user's functions are left out: they are patches made before this import.
             _original_methods[base] = {
                 name: value for name, value in vars(base).items() if not _is_foreign(value)
             }
@@ -54,12 +60,14 @@ def overrides(part: Any, *names: str) -> Iterator[str]:
 
 
 def overrides_in_bases(part: Any, cls: type, name: str) -> Iterator[str]:
-    """The changes to a method that run only if that of `cls` calls `super()`.
+    """The changes to the method `name` in the classes that come after `cls` in `part`'s MRO.
 
-    They are in a patched stock class, or in the second base of `class Both(Ours, Theirs)`.
+    Such a change runs only if `cls` calls `super()`, which a fast path does not. It is a patch of
+    one of MMDetection's classes, or an override in `Theirs` of `class Both(Ours, Theirs)`.
     """
     classes = type(part).__mro__
-    return _changed_in(classes[classes.index(cls) + 1 :], name)
+    later_classes = classes[classes.index(cls) + 1 :]
+    return _changed_in(later_classes, name)
 
 
 def hooks(module: nn.Module) -> Iterator[str]:
@@ -70,14 +78,17 @@ def hooks(module: nn.Module) -> Iterator[str]:
 
 
 def hooks_and_overrides(*modules: nn.Module) -> Iterator[str]:
-    """Whatever expects each of these modules to be called."""
+    """The hooks and overrides that would be skipped if these modules were not called."""
     for module in modules:
         yield from hooks(module)
         yield from overrides(module, 'forward', '__call__')
 
 
 def foreign_methods(part: Any, *names: str) -> Iterator[str]:
-    """Those of the named methods that are the user's own code, in a part of any class."""
+    """Those of the named methods that are the user's own code.
+
+    Unlike `overrides`, this works on classes that `record_methods` has not seen.
+    """
     for cls in type(part).__mro__:
         for name in names:
             if _is_foreign(vars(cls).get(name)):
@@ -94,13 +105,13 @@ def foreign_code(part: Any) -> Iterator[str]:
 
 
 def is_traced() -> bool:
-    """Whether a compiler or an exporter is recording the network, and wants its plain form."""
+    """Whether a compiler or an exporter is recording the network, so that no fast path may run."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def _changed_in(classes: Iterable[type], name: str) -> Iterator[str]:
     for cls in classes:
-        if cls is nn.Module:  # Tracers patch that for their own ends.
+        if cls is nn.Module:  # Torch's tracers patch `nn.Module` itself, which is no user's change.
             continue
         original = _original_methods.get(cls, {}).get(name)
         if vars(cls).get(name) is not original:
@@ -108,10 +119,11 @@ def _changed_in(classes: Iterable[type], name: str) -> Iterator[str]:
 
 
 def _is_foreign(value: Any) -> bool:
-    """Whether it is, or wraps, a function of the user's own."""
+    """Whether `value` is, or wraps, a function from outside `_LIBRARIES`."""
     if not isinstance(value, FunctionType):
         return False
-    module_name = value.__globals__.get('__name__', '')  # `wraps` disguises `__module__`.
+    # Not `__module__`, which `functools.wraps` copies from the wrapped function.
+    module_name = value.__globals__.get('__name__', '')
     if not _is_in_libraries(module_name):
         return True
     return _is_foreign(getattr(value, '__wrapped__', None))

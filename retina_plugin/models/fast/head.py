@@ -1,4 +1,4 @@
-"""The head's `loss` and `predict`, by the fastest way to run its subnets on the device."""
+"""The head's `loss` and `predict`, which choose the fastest way to run the subnets."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -30,7 +30,7 @@ class FastHead(StockSteps):
     Args:
         sparse_box_tower: On a CPU, run the box subnet only on the cells that are read.
         packed_levels: On a GPU, train the subnets once, on all levels side by side. The gaps
-            between levels add arithmetic, so None does so only for a small batch.
+            between levels add arithmetic, so None packs the levels only for a small batch.
         threshold_first: When predicting, drop anchors by score before sorting and decoding.
     """
 
@@ -87,7 +87,7 @@ class FastHead(StockSteps):
     ) -> tuple[dict[str, Any], list[InstanceData]]:
         """What `loss` and `predict` give, from one pass of the subnets."""
         self.settle_score_thr()
-        if proposal_cfg is not None:  # As the first stage of a two-stage detector.
+        if proposal_cfg is not None:  # The head is the first stage of a two-stage detector.
             return super().loss_and_predict(x, batch_data_samples, proposal_cfg)
         if any(overrides(self, 'loss', 'predict')):
             return self.loss(x, batch_data_samples), self.predict(x, batch_data_samples, rescale)
@@ -105,7 +105,8 @@ class FastHead(StockSteps):
         logits = self.class_logits(x)
         candidates = detection.find_candidates(self, logits, self.test_cfg)
         is_candidate = detection.candidate_mask(candidates, grid, len(metas))
-        deltas = subnets.sparse_deltas(self, x, grid, targets.is_object | is_candidate)
+        is_needed = targets.is_object | is_candidate
+        deltas = subnets.sparse_deltas(self, x, grid, is_needed)
         losses = self.loss_by_targets(logits, deltas, targets)
         return losses, detection.detect(self, candidates, deltas, metas, self.test_cfg, rescale)
 
@@ -145,13 +146,13 @@ class FastHead(StockSteps):
         return [subnet(level) for level in x]
 
     def _matches_first(self) -> bool:
-        """Whether matching can come before the subnets, and so say where their output is needed."""
+        """Whether anchors can be matched before the subnets run, which lets those skip work."""
         if is_traced() or reads_predictions(self.assigner):
             return False
         return not falls_back(self, _FASTER_SUBNETS, self._loss_obstacles())
 
     def _loss_obstacles(self) -> Iterator[str]:
-        """Whatever needs the subnets' whole output on each level, in words."""
+        """The reasons why the loss needs the subnets' whole output on each level."""
         if self.miner:
             yield 'the miner reads every anchor'
         yield from overrides_in_bases(self, FastHead, 'loss')

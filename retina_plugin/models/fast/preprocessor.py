@@ -25,16 +25,18 @@ from retina_plugin.ops.fast.paths import takes_gpu_path
 
 
 class _WholeBatch(ImgDataPreprocessor):
-    """The half that moves, normalises and pads. `DetDataPreprocessor` calls it first."""
+    """Moves, normalises and pads the images. `DetDataPreprocessor.forward` calls this first."""
 
     def forward(self, data: dict, training: bool = False) -> Any:
-        covered = not is_traced() and _is_plain(data, self.device)
-        changes = overrides(self, 'cast_data'), overrides_in_bases(self, _WholeBatch, 'forward')
-        if not covered or falls_back(self, 'Moving a batch whole', chain(*changes)):
+        can_batch = not is_traced() and _is_list_of_cpu_images(data, self.device)
+        obstacles = chain(
+            overrides(self, 'cast_data'), overrides_in_bases(self, _WholeBatch, 'forward')
+        )
+        if not can_batch or falls_back(self, 'Moving a batch whole', obstacles):
             return super().forward(data, training)
         images = data['inputs']
         samples = data.get('data_samples')
-        sizes = np.array([image.shape[1:] for image in images])
+        sizes = np.array([image.shape[1:] for image in images])  # (B, 2) heights and widths.
         pixels = self._normalised(images, sizes)
         if not takes_gpu_path(self.device):
             for image, (height, width) in zip(pixels, sizes):
@@ -42,23 +44,28 @@ class _WholeBatch(ImgDataPreprocessor):
                 image[:, :, width:] = self.pad_value
             return {'inputs': pixels, 'data_samples': self.cast_data(samples)}
 
-        padding = _padding_of(sizes, pixels.shape[2:])
-        moved = _all_sent([*padding, *_tensors(samples or [])], self.device)
-        if padding:
-            rows, columns = (moved[id(mask)] for mask in padding)
-            pixels.masked_fill_(rows[:, None, :, None] | columns[:, None, None], self.pad_value)
+        padding_masks = _padding_masks(sizes, pixels.shape[2:])
+        sample_tensors = list(_cpu_tensors_in(samples or []))
+        moved = _move_together(padding_masks + sample_tensors, self.device)
+        if padding_masks:
+            padded_rows, padded_columns = padding_masks
+            rows = moved[id(padded_rows)][:, None, :, None]  # (B, 1, H, 1)
+            columns = moved[id(padded_columns)][:, None, None, :]  # (B, 1, 1, W)
+            pixels.masked_fill_(rows | columns, self.pad_value)
         if samples:
-            samples = [_rebuilt(sample, moved, self.device) for sample in samples]
+            samples = [_with_moved_tensors(sample, moved, self.device) for sample in samples]
         return {'inputs': pixels, 'data_samples': samples}
 
     def _normalised(self, images: list[Tensor], sizes: np.ndarray) -> Tensor:
         """The (B, 3, H, W) batch on the device. Its padding may hold any values."""
         multiples = np.ceil(sizes.max(axis=0) / self.pad_size_divisor).astype(int)
-        padded_size = (multiples * self.pad_size_divisor).tolist()
-        staged = _staging((len(images), 3, *padded_size), images[0].dtype, self.device)
-        for place, image in zip(staged, images):
-            place[:, : image.shape[1], : image.shape[2]].copy_(image)
-        pixels = _sent(staged, self.device)
+        padded_height, padded_width = (multiples * self.pad_size_divisor).tolist()
+        batch_shape = (len(images), 3, padded_height, padded_width)
+        staged = _staging_buffer(batch_shape, images[0].dtype, self.device)
+        for staged_image, image in zip(staged, images):
+            _, height, width = image.shape
+            staged_image[:, :height, :width].copy_(image)
+        pixels = _move(staged, self.device)
         if self._channel_conversion:
             pixels = pixels.flip(1)
         pixels = pixels.float()
@@ -77,79 +84,96 @@ class BatchedDetDataPreprocessor(DetDataPreprocessor, _WholeBatch):
     """
 
 
-def _is_plain(data: dict, device: torch.device) -> bool:
+def _is_list_of_cpu_images(data: dict, device: torch.device) -> bool:
+    """Whether the batch holds only samples and (3, H, W) CPU tensors that share a dtype."""
     images = data['inputs']
     return (
         data.keys() <= {'inputs', 'data_samples'}
         and isinstance(data.get('data_samples') or [], list)
         and isinstance(images, list)
-        and all(_is_on_host(image) and image.dim() == 3 and len(image) == 3 for image in images)
+        and all(_is_cpu_image(image) for image in images)
         and len({image.dtype for image in images}) == 1
-        # Stock's batch takes the images' layout, which decides how a CPU's convolutions round.
+        # MMEngine's batch keeps the images' memory layout, which decides how a CPU's convs round.
         and (takes_gpu_path(device) or all(image.is_contiguous() for image in images))
     )
 
 
-def _padding_of(sizes: np.ndarray, padded_size: Sequence[int]) -> list[Tensor]:
-    """Masks of each image's rows and columns that are padding. None if no image has any."""
+def _is_cpu_image(value: Any) -> bool:
+    return _is_plain_cpu_tensor(value) and value.dim() == 3 and len(value) == 3
+
+
+def _padding_masks(sizes: np.ndarray, padded_size: Sequence[int]) -> list[Tensor]:
+    """The (B, H) mask of padded rows and the (B, W) mask of padded columns.
+
+    The list is empty if no image is padded.
+    """
     if (sizes == padded_size).all():
         return []
-    sides = zip(padded_size, sizes.T)
-    return [torch.from_numpy(np.arange(padded) >= own[:, None]) for padded, own in sides]
+    heights, widths = sizes.T
+    padded_height, padded_width = padded_size
+    padded_rows = np.arange(padded_height) >= heights[:, None]
+    padded_columns = np.arange(padded_width) >= widths[:, None]
+    return [torch.from_numpy(padded_rows), torch.from_numpy(padded_columns)]
 
 
-def _is_on_host(value: Any) -> bool:
+def _is_plain_cpu_tensor(value: Any) -> bool:
     dense = type(value) is Tensor and value.layout == torch.strided
     return dense and value.is_cpu and not value.requires_grad
 
 
-def _moves_like(value: Any, kind: Any) -> bool:
+def _has_stock_to(value: Any, kind: Any) -> bool:
+    """Whether `value` is an instance of `kind` whose class has not overridden the method `to`."""
     return isinstance(value, kind) and type(value).to is kind.to
 
 
-def _staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    # Torch keeps freed pinned memory, and hands it out again only once its copies have ended.
+def _staging_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty CPU tensor from which data can be copied to `device` with no wait."""
+    # It is safe to free while a copy runs: torch reuses pinned memory only after its copies end.
     return torch.empty(shape, dtype=dtype, device='cpu', pin_memory=device.type == 'cuda')
 
 
-def _sent(staged: Tensor, device: torch.device) -> Tensor:
+def _move(staged: Tensor, device: torch.device) -> Tensor:
     return staged.to(device, non_blocking=device.type == 'cuda')
 
 
-def _all_sent(tensors: list[Tensor], device: torch.device) -> dict[int, Tensor]:
-    """Each tensor on the device, by the original's id, in one copy for each dtype."""
+def _move_together(tensors: list[Tensor], device: torch.device) -> dict[int, Tensor]:
+    """Move the tensors in one copy for each dtype. The result's keys are the originals' ids."""
     moved = {}
     by_dtype = defaultdict(list)
     for tensor in tensors:
         by_dtype[tensor.dtype].append(tensor)
     for dtype, group in by_dtype.items():
         lengths = [tensor.numel() for tensor in group]
-        staged = _staging([sum(lengths)], dtype, device)
+        staged = _staging_buffer([sum(lengths)], dtype, device)
         torch.cat([tensor.flatten() for tensor in group], out=staged)
-        # `data` gives each piece a version of its own, so that it can be changed in place.
-        for tensor, piece in zip(group, _sent(staged, device).split(lengths)):
+        pieces = _move(staged, device).split(lengths)
+        for tensor, piece in zip(group, pieces):
+            # The pieces are views that share one autograd version counter. `Tensor.data` gives
+            # each its own counter, so an in-place edit of one does not invalidate the others.
             moved[id(tensor)] = piece.view(tensor.shape).data
     return moved
 
 
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+def _cpu_tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
     for value in values:
-        if _moves_like(value, BaseDataElement):
-            yield from _tensors(value.values())
-        elif _moves_like(value, BaseBoxes):
-            yield from _tensors([value.tensor])
-        elif _is_on_host(value):
+        if _has_stock_to(value, BaseDataElement):
+            yield from _cpu_tensors_in(value.values())
+        elif _has_stock_to(value, BaseBoxes):
+            yield from _cpu_tensors_in([value.tensor])
+        elif _is_plain_cpu_tensor(value):
             yield value
 
 
-def _rebuilt(value: Any, moved: dict[int, Tensor], device: torch.device) -> Any:
-    """What `value.to(device)` would give, from tensors that have been moved already."""
-    if _moves_like(value, BaseDataElement):
+def _with_moved_tensors(value: Any, moved: dict[int, Tensor], device: torch.device) -> Any:
+    """What `value.to(device)` would give, built from the tensors that are in `moved` already."""
+    if _has_stock_to(value, BaseDataElement):
+        parts = {key: _with_moved_tensors(part, moved, device) for key, part in value.items()}
         copy = value.new()
-        copy.set_data({key: _rebuilt(part, moved, device) for key, part in value.items()})
+        copy.set_data(parts)
         return copy
-    if _moves_like(value, BaseBoxes):
-        return type(value)(_rebuilt(value.tensor, moved, device), clone=False)
+    if _has_stock_to(value, BaseBoxes):
+        box_class = type(value)
+        return box_class(_with_moved_tensors(value.tensor, moved, device), clone=False)
     if id(value) in moved:
         return moved[id(value)]
     return value.to(device) if hasattr(value, 'to') else value

@@ -1,4 +1,4 @@
-"""Carrying the boxes' scores past stock's steps, whose targets have no place for them."""
+"""Keeping the boxes' scores while MMDetection's own methods build targets, which hold no scores."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from retina_plugin.errors import UserError
 
 
 class _Level(NamedTuple):
-    first_anchor: Tensor  # (4,). It tells apart two levels of one size.
+    first_anchor: Tensor  # (4,) xyxy. It tells apart two levels with the same number of anchors.
     scores: Tensor  # (B, anchors)
 
 
@@ -34,7 +34,8 @@ class AnchorScores:
         scores = torch.ones_like(inside, dtype=torch.float32)
         if 'scores' in instances:
             self._has_scores = True
-            object_anchors = inside.nonzero()[sampled.pos_inds, 0]
+            inside_anchors = inside.nonzero()[:, 0]
+            object_anchors = inside_anchors[sampled.pos_inds]
             scores[object_anchors] = instances.scores[sampled.pos_assigned_gt_inds].float()
         self._by_image.append(scores)
 

@@ -1,4 +1,7 @@
-"""Stock's own steps from boxes to losses, which the head takes when a subclass overrides one."""
+"""The head's slow path, through `RetinaHead`'s own methods from boxes to losses.
+
+Those methods are listed in `STEPS`. The head takes this path when a subclass overrides one of them.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,13 +36,19 @@ STEPS = (
     'loss_by_feat_single',
     'get_positive_infos',
 )
-_SAMPLING_RESULT = 6  # Its place in what stock's `_get_targets_single` returns.
+_SAMPLING_RESULT = 6  # The index of the sampler's result in what `_get_targets_single` returns.
+# Indices in what `get_targets` returns.
+_LABELS = 0
+_AVG_FACTOR = 4
 _NO_SUPER = ' without calling super()'
 
 
 @dataclass
 class Trace:
-    """Which of our steps the latest pass reached. An override that skips one drops its settings."""
+    """Which of our methods ran while the latest loss was computed.
+
+    An override that does not call `super()` skips our method, whose settings are then not applied.
+    """
 
     reached_loss_by_feat: bool = False
     made_soft_targets: bool = False
@@ -47,7 +56,10 @@ class Trace:
 
 
 class StockSteps(RetinaHead):
-    """The part of `PriorRetinaHead` that brings its settings to those steps, or refuses them."""
+    """A base of `PriorRetinaHead`. It applies the head's settings within `RetinaHead`'s methods.
+
+    It raises a UserError for a setting that those methods can't apply.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -60,11 +72,9 @@ class StockSteps(RetinaHead):
         if self.trace.reached_loss_by_feat:
             return losses
         instances, _, metas = unpack_gt_instances(samples)
-        dropped = [
-            *self._unsupported_settings(),
-            *_unsupported_data(metas),
-            *self._dropped_soft_targets(instances),
-        ]
+        dropped = list(self._unsupported_settings())
+        dropped.extend(_unsupported_data(metas))
+        dropped.extend(self._dropped_soft_targets(instances))
         if self.guided_loss:
             dropped.append('guided_loss')
         _refuse(dropped, overrides(self, 'loss_by_feat', 'loss'), _NO_SUPER)
@@ -85,13 +95,18 @@ class StockSteps(RetinaHead):
         losses = super().loss_by_feat(logits, deltas, instances, metas, ignored)
 
         dropped = list(self._dropped_soft_targets(instances))
-        if self.trace.made_soft_targets:  # Then only the scores can be missing.
-            suspects = overrides(self, '_get_targets_single', 'get_targets')
-        else:
-            suspects = overrides(self, 'loss_by_feat_single', '_get_targets_single', 'get_targets')
-        _refuse(dropped, suspects, _NO_SUPER)
-        _refuse(dropped, self.overridden_steps())
+        if dropped:
+            self._refuse_dropped_targets(dropped)
         return losses
+
+    def _refuse_dropped_targets(self, dropped: list[str]) -> None:
+        """Raise a UserError that blames the override most likely to have dropped these settings."""
+        suspects = ['_get_targets_single', 'get_targets']  # These record the boxes' scores.
+        if not self.trace.made_soft_targets:
+            suspects.insert(0, 'loss_by_feat_single')
+        _refuse(dropped, overrides(self, *suspects), _NO_SUPER)
+        # None of the suspects is overridden, so blame any method that is.
+        _refuse(dropped, self.overridden_steps())
 
     def get_targets(
         self,
@@ -106,7 +121,10 @@ class StockSteps(RetinaHead):
         batch = zip(anchor_list, valid_flag_list, batch_gt_instances, batch_img_metas)
         instances_with_counts = []
         for anchors, valid_flags, instances, meta in batch:
-            counts = [int(self._inside(*level, meta).sum()) for level in zip(anchors, valid_flags)]
+            counts = []
+            for level_anchors, level_flags in zip(anchors, valid_flags):
+                inside = self._inside(level_anchors, level_flags, meta)
+                counts.append(int(inside.sum()))
             instances_with_counts.append(with_level_counts(instances, counts))
 
         self.trace.scores = AnchorScores()
@@ -115,12 +133,16 @@ class StockSteps(RetinaHead):
         )
         self.trace.scores.split_by_level(anchor_list)
 
-        labels, label_weights, bbox_targets, bbox_weights, avg_factor, *extras = stock_targets
-        if isinstance(self.sampler, PseudoSampler):  # Stock counts 1 for an image with no object.
-            count = (torch.cat(labels, dim=1) < self.num_classes).sum()
+        labels = stock_targets[_LABELS]
+        if isinstance(self.sampler, PseudoSampler):
+            # Counted afresh, because MMDetection counts 1 for an image with no object.
+            is_object = torch.cat(labels, dim=1) < self.num_classes
+            count = is_object.sum()
         else:
-            count = torch.as_tensor(avg_factor, device=labels[0].device)
-        return labels, label_weights, bbox_targets, bbox_weights, self.normaliser(count), *extras
+            count = torch.as_tensor(stock_targets[_AVG_FACTOR], device=labels[0].device)
+        targets = list(stock_targets)
+        targets[_AVG_FACTOR] = self.normaliser(count)
+        return tuple(targets)
 
     def _get_targets_single(
         self,
@@ -131,7 +153,7 @@ class StockSteps(RetinaHead):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """Stock's targets for one image. They have no place for the boxes' scores."""
+        """Stock's targets for one image. The boxes' scores are recorded in `trace.scores`."""
         targets = super()._get_targets_single(
             flat_anchors, valid_flags, gt_instances, img_meta, *args, **kwargs
         )
@@ -191,12 +213,12 @@ class StockSteps(RetinaHead):
         return level_class_loss(self, cls_score, targets, avg_factor), loss_bbox
 
     def overridden_steps(self) -> Iterator[str]:
-        """Whatever needs stock's `loss_by_feat` to run, in words."""
+        """The overrides that run only within MMDetection's own `loss_by_feat`."""
         yield from overrides(self, *STEPS)
         yield from overrides_in_bases(self, StockSteps, 'loss_by_feat')
 
     def refuse_clashes(self) -> None:
-        """Raise UserError for a setting that an overridden step leaves no place for."""
+        """Raise a UserError if an override forces the slow path, and a setting can't work there."""
         settings = list(self._unsupported_settings())
         if isinstance(getattr(self, 'assigner', None), ATSSAssigner):
             settings.append('ATSSAssigner')
@@ -208,7 +230,7 @@ class StockSteps(RetinaHead):
         return anchor_inside_flags(anchors, valid_flags, meta['img_shape'], border)
 
     def _unsupported_settings(self) -> Iterator[str]:
-        """The settings in use that stock's steps have no place for."""
+        """The settings in use that only the fast path can apply."""
         if self.ignore_background_above is not None:
             yield 'ignore_background_above'
         if self.padding != 'pad_shape':
@@ -219,7 +241,7 @@ class StockSteps(RetinaHead):
             yield 'aligned_topk'
 
     def _dropped_soft_targets(self, instances: Sequence[InstanceData]) -> Iterator[str]:
-        """The sources of soft targets that the latest pass did not use."""
+        """The sources of soft targets that the latest loss did not use."""
         made_soft_targets = self.trace.made_soft_targets
         if self.soft_target and not made_soft_targets:
             yield 'soft_target'

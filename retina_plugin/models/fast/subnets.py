@@ -1,6 +1,7 @@
 """Faster ways to run the head's two subnets, for when they are plain stacks of convs and ReLUs."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from mmcv.cnn import ConvModule
@@ -16,13 +17,13 @@ _PLAIN_LAYERS = (ConvModule, nn.Conv2d, nn.ReLU)
 for _layer_type in _PLAIN_LAYERS:
     record_methods(_layer_type)
 
-# The subnets' multiply-adds for 4 images of 800 x 1344 in the main config. By its published rate,
-# a fast card takes about as long for such a step as Python takes to launch it.
+# Below this many multiply-adds in the subnets, launching kernels takes longer than running them.
+# It is estimated from a fast GPU's specified FLOP/s, and is about 4 images of 800 x 1344.
 _SMALL_BATCH = 6e11
 
 
 def is_small_batch(head: Head, maps: Sequence[Tensor]) -> bool:
-    """Whether a GPU's time for these (B, C, H, W) maps goes on launches more than on arithmetic."""
+    """Whether launching kernels for these (B, C, H, W) maps takes longer than the arithmetic."""
     cells = sum(level.numel() // level.shape[1] for level in maps)
     weights = sum(parameter.numel() for parameter in head.parameters())
     return cells * weights <= _SMALL_BATCH
@@ -42,29 +43,33 @@ def sparse_deltas(head: Head, x: Sequence[Tensor], grid: Grid, needed: Tensor) -
     """The box subnet's output on each level. It is right only for the (B, N) `needed` anchors."""
     needed_cells = []
     for level, (height, width) in zip(needed.split(grid.counts, dim=1), grid.sizes):
-        needed_cells.append(level.view(len(level), height, width, -1).any(dim=3))
+        by_cell = level.view(len(level), height, width, -1)  # (B, H, W, A)
+        needed_cells.append(by_cell.any(dim=3))
     return sparse_tower(box_convs(head), x, needed_cells)
 
 
 def class_convs(head: Head) -> list[nn.Conv2d]:
-    """The class subnet's convs, or none unless it is only 3 x 3 convs with ReLUs between them."""
+    """The class subnet's convs, if it has only 3 x 3 convs and ReLUs. Otherwise an empty list."""
     return _plain_convs(head.cls_convs, head.retina_cls)
 
 
 def box_convs(head: Head) -> list[nn.Conv2d]:
-    """The same for the box subnet."""
+    """The box subnet's convs, if it has only 3 x 3 convs and ReLUs. Otherwise an empty list."""
     return _plain_convs(head.reg_convs, head.retina_reg)
 
 
 def subnet_obstacles(head: Any) -> Iterator[str]:
-    """Whatever expects the head and each of its layers to be called on each level, in words."""
+    """The reasons why the head and each of its layers must be called on each level."""
     yield from overrides(head, 'forward_single')
     yield from hooks_and_overrides(head)
-    for layer in (*head.cls_convs, *head.reg_convs, head.retina_cls, head.retina_reg):
+    last_layers = [head.retina_cls, head.retina_reg]
+    for layer in chain(head.cls_convs, head.reg_convs, last_layers):
         for module in layer.modules():
             if type(module) in _PLAIN_LAYERS:
                 yield from hooks_and_overrides(module)
-            else:  # Its subnet is run in the usual way, so its own `forward` is called.
+            else:
+                # A subnet with any other kind of layer is run by calling its layers, so an
+                # override of their `forward` is not skipped.
                 yield from hooks(module)
 
 

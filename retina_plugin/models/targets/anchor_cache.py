@@ -28,7 +28,7 @@ class Grid:
 
     sizes: Sizes
     counts: list[int]  # Anchors on each level.
-    anchors: Anchors  # Level by level, then by row, column and shape.
+    anchors: Anchors  # Level by level, then by row, column and anchor shape.
     levels: Levels
 
     @cached_property
@@ -36,15 +36,15 @@ class Grid:
         """The levels' places on one map."""
         height, width = self.sizes[0]
         anchors_per_cell = self.counts[0] // (height * width)
-        with torch.inference_mode(False):  # Or a later training step could not use it.
+        with torch.inference_mode(False):  # Training can't use a tensor of inference mode.
             return Canvas(self.sizes, anchors_per_cell, self.anchors.boxes.device)
 
 
 class AnchorCache:
     """Keeps at most `size` grids, of about 45 bytes an anchor, and their images' masks.
 
-    It keeps nothing of a generator from outside MMDetection and this package, whose anchors may
-    change from step to step.
+    A generator that is the user's own code is never cached, because its anchors may change from
+    step to step.
     """
 
     def __init__(self, generator: Any, size: int) -> None:
@@ -65,10 +65,14 @@ class AnchorCache:
         return self._cached(self._grids, (sizes, device), build, capacity=self.size)
 
     def padding(self, grid: Grid, meta: dict, rule: str, allowed_border: int) -> Tensor:
-        """(N,) bool: the anchors that lie on an image's padding, or too far over its border."""
+        """(N,) bool: the anchors that lie on an image's padding, or too far over its border.
+
+        Args:
+            rule: The head's `padding` setting.
+        """
         anchors = grid.anchors.boxes
         pad_shape = tuple(meta['pad_shape'][:2])
-        # Where the image's own shape does not matter, more images share a mask.
+        # The image's own shape is left out of the key if it can be, so more images share a mask.
         needs_img_shape = rule == 'center' or allowed_border >= 0
         img_shape = tuple(meta['img_shape'][:2]) if needs_img_shape else ()
 
@@ -119,7 +123,7 @@ class AnchorCache:
         if falls_back(self, 'The anchor cache', foreign_code(self.generator)):
             return build()
         if key not in store:
-            with torch.inference_mode(False):  # Or a later training step could not use it.
+            with torch.inference_mode(False):  # Training can't use a tensor of inference mode.
                 store[key] = build()
         store.move_to_end(key)
         value = store[key]

@@ -35,14 +35,16 @@ class Targets:
 
     anchors: Tensor  # (N, 4)
     levels: Levels
-    anchors_per_image: int  # N, but for the gaps of a canvas.
+    anchors_per_image: int  # N, or fewer on a canvas, whose gaps are not counted.
     state: Tensor  # (B, N) AnchorState
     row: Tensor  # (B, N): each anchor's row of `table`.
     table: BoxTable  # Row 0 stands for "no box", and has the label of background.
-    count: Tensor  # What the losses are divided by, before ranks are pooled.
-    iou: Tensor | None  # (B, N) with the nearest box, kept only where it is needed.
-    labelled: Tensor | None  # (B, classes) bool, if some image does not label them all.
-    quality: Tensor | None  # (B, N): the soft target and the box loss's weight, if matching says.
+    # This rank's number of object anchors (or of sampled anchors, or their summed quality).
+    local_normaliser: Tensor
+    iou: Tensor | None  # (B, N): the best IoU with any box. Only for `ignore_background_above`.
+    labelled: Tensor | None  # (B, classes) bool. None if every image labels every class.
+    # (B, N), from task-aligned matching. It is the soft target, and the box loss's weight.
+    quality: Tensor | None
 
     @cached_property
     def is_object(self) -> Tensor:
@@ -63,13 +65,16 @@ class Targets:
         """An image's mean number of anchors in each state, under the names that are logged."""
         batch_size = len(self.state)
         is_background = self.state == AnchorState.BACKGROUND
-        trained = torch.stack([self.is_object, is_background]).sum(dim=(1, 2))
-        ignored = batch_size * self.anchors_per_image - trained.sum(dim=0, keepdim=True)
-        means = torch.cat([trained, ignored]) / batch_size
-        return dict(zip(('anchors_object', 'anchors_background', 'anchors_ignored'), means))
+        masks = torch.stack([self.is_object, is_background])  # (2, B, N)
+        trained_counts = masks.sum(dim=(1, 2))
+        all_anchors = batch_size * self.anchors_per_image
+        ignored_count = all_anchors - trained_counts.sum(dim=0, keepdim=True)
+        means = torch.cat([trained_counts, ignored_count]) / batch_size
+        names = ('anchors_object', 'anchors_background', 'anchors_ignored')
+        return dict(zip(names, means))
 
     def on_canvas(self, canvas: Canvas) -> 'Targets':
-        """The same targets in the order of a canvas, whose gaps are ignored."""
+        """These targets in the order of a canvas's anchors. Anchors in its gaps are ignored."""
         order = canvas.anchor
         return replace(
             self,

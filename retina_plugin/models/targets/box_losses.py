@@ -1,6 +1,7 @@
 """The box loss of each pyramid level. Only object anchors have one.
 
-The usual losses take all levels at once. Any other is called for each, with what stock gives it.
+L1, smooth L1 and GIoU loss are computed for all levels in one pass. Any other loss is called once
+for each level, with the arguments that MMDetection gives it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,35 +24,35 @@ from retina_plugin.ops.layout import Levels, anchor_counts, as_rows, join_levels
 
 EPS = torch.finfo(torch.float32).eps  # Stock's losses add this to what they divide by.
 
-_USUAL_LOSSES = (L1Loss, SmoothL1Loss, GIoULoss)
-for _loss_type in _USUAL_LOSSES:
+_ONE_PASS_LOSSES = (L1Loss, SmoothL1Loss, GIoULoss)
+for _loss_type in _ONE_PASS_LOSSES:
     record_methods(_loss_type)
 
 
 class BoxLosses(NamedTuple):
-    """The IoUs come with the losses, as both need the predicted boxes."""
+    """Each level's box loss, and the IoUs for soft targets. Both need the predicted boxes."""
 
     by_level: list[Tensor]
-    ious: Tensor | None  # (B, N): what the head's `soft_target` asks for.
+    ious: Tensor | None  # (B, N), or None if the head has no `soft_target`.
 
 
 @dataclass(frozen=True)
 class BoxRows:
-    """P anchors, with the boxes that they predict and those that they should."""
+    """P anchors, each with its predicted offsets and its true box."""
 
     head: Head
     deltas: Tensor  # (P, 4) as predicted.
     anchors: Tensor  # (P, 4) xyxy.
-    boxes: Tensor  # (P, 4) xyxy, that they should become.
+    boxes: Tensor  # (P, 4) xyxy, the true boxes.
 
     @cached_property
     def predicted(self) -> Tensor:
-        """(P, 4) xyxy."""
+        """The (P, 4) xyxy predicted boxes."""
         return decode_boxes(self.head.bbox_coder, self.anchors, self.deltas)
 
     @cached_property
     def areas(self) -> PairAreas:
-        """Of the predicted and the true boxes."""
+        """The intersection, union and hull of each predicted box with its true box."""
         return pair_areas(self.predicted, self.boxes)
 
     def output_and_target(self) -> tuple[Tensor, Tensor]:
@@ -66,23 +67,30 @@ class BoxRows:
             areas = pair_areas(self.anchors, self.boxes)
         else:
             areas = self.areas
-        return (areas.intersection.detach() / areas.union.detach().clamp(min=1e-6)).float()
+        intersection = areas.intersection.detach()
+        union = areas.union.detach().clamp(min=1e-6)
+        return (intersection / union).float()
 
     def losses(self) -> Tensor:
-        """The (P,) values of one of the usual box losses."""
+        """Each anchor's box loss, as (P,). The head's loss must be one of `_ONE_PASS_LOSSES`."""
         loss = self.head.loss_bbox
         if type(loss) is GIoULoss:
-            is_decoded = self.head.reg_decoded_bbox
-            areas = self.areas if is_decoded else pair_areas(*self.output_and_target())
+            if self.head.reg_decoded_bbox:
+                areas = self.areas
+            else:
+                output, target = self.output_and_target()
+                areas = pair_areas(output, target)
             return loss.loss_weight * (1 - areas.giou(loss.eps))
-        if len(self.deltas) == 0:  # For no rows, the others give a scalar.
+        if len(self.deltas) == 0:  # With no rows, the L1 losses would give a scalar, not (0, 4).
             return self.deltas.sum(dim=1)
-        return loss(*self.output_and_target(), reduction_override='none').sum(dim=1)
+        output, target = self.output_and_target()
+        by_coordinate = loss(output, target, reduction_override='none')  # (P, 4)
+        return by_coordinate.sum(dim=1)
 
 
 def box_loss_obstacles(head: Head) -> Iterator[str]:
-    """Whatever needs `loss_bbox` to be called on each level's rows, in words."""
-    if type(head.loss_bbox) not in _USUAL_LOSSES or head.loss_bbox.reduction != 'mean':
+    """The reasons why `loss_bbox` must be called on each level's rows."""
+    if type(head.loss_bbox) not in _ONE_PASS_LOSSES or head.loss_bbox.reduction != 'mean':
         yield f'loss_bbox is {type(head.loss_bbox).__name__}'
     yield from hooks_and_overrides(head.loss_bbox)
 
@@ -90,7 +98,12 @@ def box_loss_obstacles(head: Head) -> Iterator[str]:
 def box_losses(
     head: Head, deltas: Sequence[Tensor], targets: Targets, normaliser: Tensor
 ) -> BoxLosses:
-    """From each level's map or, for the usual losses, from one map that holds them all."""
+    """The box loss of each level.
+
+    Args:
+        deltas: A (B, A * 4, H, W) map for each level. The one-pass losses also take a list of one
+            map that holds all levels.
+    """
     joined = join_levels(deltas)
     if falls_back(head, 'The one-pass box loss', box_loss_obstacles(head)):
         return _level_by_level(head, joined, targets, anchor_counts(deltas, 4), normaliser)
@@ -106,12 +119,14 @@ def _object_totals(head: Head, deltas: Tensor, targets: Targets) -> tuple[Tensor
     is_object = targets.is_object
     image, anchor = is_object.nonzero(as_tuple=True)
     boxes = targets.table.boxes[targets.row[image, anchor]]
-    rows = BoxRows(head, widen(marked_rows(deltas, is_object)), targets.anchors[anchor], boxes)
+    object_deltas = widen(marked_rows(deltas, is_object))
+    rows = BoxRows(head, object_deltas, targets.anchors[anchor], boxes)
 
     ious = targets.quality
     if ious is None and head.soft_target:
         object_ious = rows.soft_target_ious()
-        ious = object_ious.new_zeros(is_object.shape).masked_scatter_(is_object, object_ious)
+        ious = object_ious.new_zeros(is_object.shape)
+        ious.masked_scatter_(is_object, object_ious)
     losses = rows.losses()
     if targets.quality is not None:
         losses = losses * targets.quality[image, anchor]
@@ -120,7 +135,10 @@ def _object_totals(head: Head, deltas: Tensor, targets: Targets) -> tuple[Tensor
 
 
 def _masked_totals(head: Head, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor | None]:
-    """The same from every anchor, as counting the object anchors would make a GPU wait."""
+    """Each level's summed loss and the IoUs, computed on every anchor and then masked.
+
+    Picking out the object anchors would make the host wait for a GPU.
+    """
     rows = _every_anchor(head, deltas, targets)
     ious = _ious_of_every_anchor(rows, targets)
     losses = rows.losses().view_as(targets.is_object)
@@ -137,21 +155,31 @@ def _level_by_level(
     rows = _every_anchor(head, deltas, targets)
     ious = _ious_of_every_anchor(rows, targets)
     output, target = rows.output_and_target()
-    shape = (*targets.is_object.shape, 4)
-    weight = targets.is_object[..., None].expand(shape).float()
+    batch_size, anchor_count = targets.is_object.shape
+    shape = (batch_size, anchor_count, 4)
+    weight = targets.is_object[..., None].expand(shape).float()  # (B, N, 4)
     target = target.view(shape) * weight
     if targets.quality is not None:
         weight = weight * targets.quality[..., None]
 
     def by_level(values: Tensor) -> list[Tensor]:
+        """(B, N, 4) values as (B * the level's anchors, 4) rows for each level."""
         return [level.flatten(0, 1) for level in values.split(counts, dim=1)]
 
-    levels = zip(by_level(output.view(shape)), by_level(target), by_level(weight))
-    return BoxLosses([head.loss_bbox(*level, avg_factor=normaliser) for level in levels], ious)
+    outputs = by_level(output.view(shape))
+    losses = []
+    for level_output, level_target, level_weight in zip(
+        outputs, by_level(target), by_level(weight)
+    ):
+        losses.append(
+            head.loss_bbox(level_output, level_target, level_weight, avg_factor=normaliser)
+        )
+    return BoxLosses(losses, ious)
 
 
 def _every_anchor(head: Head, deltas: Tensor, targets: Targets) -> BoxRows:
-    anchors = targets.anchors.expand(len(deltas), -1, -1).flatten(0, 1)
+    batch_size = len(deltas)
+    anchors = targets.anchors.expand(batch_size, -1, -1).flatten(0, 1)  # (B * N, 4)
     boxes = targets.table.boxes[targets.row.flatten()]
     return BoxRows(head, widen(as_rows(deltas, 4)), anchors, boxes)
 

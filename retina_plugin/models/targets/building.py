@@ -23,7 +23,8 @@ from retina_plugin.ops.matching import AnchorState, Rules, match
 
 record_methods(PseudoSampler)
 
-_STAND_IN_BOX = (0.0, 1.0, 2.0, 3.0)  # Any box with an area, so that its offsets are finite.
+# The box of the table's "no box" row. Any box with an area will do, so that its offsets are finite.
+_STAND_IN_BOX = (0.0, 1.0, 2.0, 3.0)
 
 
 def build_targets(
@@ -45,7 +46,8 @@ def build_targets(
 
     quality = matching.quality if head.soft_target == 'iou' else None
     iou = None
-    if head.ignore_background_above is not None:  # An adaptive assigner's covers too few anchors.
+    if head.ignore_background_above is not None:
+        # The IoUs are computed afresh, as adaptive matching has them only for its candidates.
         sparse = not takes_gpu_path(matching.state.device)
         iou = match(grid.anchors, truth.boxes, Rules(), sparse=sparse).iou
     return Targets(
@@ -55,7 +57,7 @@ def build_targets(
         state=matching.state,
         row=matching.row,
         table=_with_no_box_row(matching.table, head.num_classes),
-        count=_normaliser_count(head, matching.state, quality),
+        local_normaliser=_local_normaliser(head, matching.state, quality),
         iou=iou,
         labelled=truth.labelled,
         quality=quality,
@@ -78,7 +80,7 @@ def predictions_for_assigner(
 
 
 def _batch_obstacles(head: Head) -> Iterator[str]:
-    """Whatever needs each image to go through `assign` and `sample`, in words."""
+    """The reasons why each image must go through the assigner's `assign` and the sampler."""
     if not isinstance(head.assigner, IgnoreStateAssigner):
         yield f'the assigner is {type(head.assigner).__name__}'
         return
@@ -94,7 +96,7 @@ def _batch_obstacles(head: Head) -> Iterator[str]:
 def _match_batch(
     head: Head, grid: Grid, truth: GroundTruth, predictions: Predictions | None
 ) -> Matching:
-    """Match with the head's `IgnoreStateAssigner`. On a GPU, nothing here depends on a value."""
+    """Match all images at once with the head's `IgnoreStateAssigner`. A GPU is never waited for."""
     matches = head.assigner.match(
         grid.anchors,
         truth.boxes,
@@ -105,10 +107,13 @@ def _match_batch(
         labels=truth.labels,
     )
     batch_size, most_boxes = truth.labels.shape
-    rows_per_image = max(1, most_boxes)  # A step of 0 would be an error.
+    # The table holds each image's padded boxes in turn, and its rows are counted from 1.
+    rows_per_image = max(1, most_boxes)  # `arange` refuses a step of 0.
     past_last_row = 1 + batch_size * rows_per_image
     first_rows = torch.arange(1, past_last_row, rows_per_image, device=matches.box.device)
-    row = (matches.box + first_rows[:, None]).mul_(matches.state == AnchorState.OBJECT)
+    row = first_rows[:, None] + matches.box  # (B, N)
+    is_object = matches.state == AnchorState.OBJECT
+    row.mul_(is_object)  # Every other anchor gets row 0, which means "no box".
 
     scores = None if truth.scores is None else truth.scores.flatten()
     table = BoxTable(truth.boxes.boxes.flatten(0, 1), truth.labels.flatten(), scores)
@@ -116,16 +121,21 @@ def _match_batch(
 
 
 def _with_no_box_row(table: BoxTable, classes: int) -> BoxTable:
-    boxes = torch.cat([constant(_STAND_IN_BOX, table.boxes)[None], table.boxes])
-    labels = torch.cat([table.labels.new_full((1,), classes), table.labels])
+    """The table with a new row 0, for the anchors that hold no object."""
+    stand_in_box = constant(_STAND_IN_BOX, table.boxes)
+    boxes = torch.cat([stand_in_box[None], table.boxes])
+    background_label = table.labels.new_full((1,), classes)
+    labels = torch.cat([background_label, table.labels])
     if table.scores is None:
         return BoxTable(boxes, labels, None)
-    return BoxTable(boxes, labels, torch.cat([constant((0.0,), table.scores), table.scores]))
+    zero_score = constant((0.0,), table.scores)
+    scores = torch.cat([zero_score, table.scores])
+    return BoxTable(boxes, labels, scores)
 
 
-def _normaliser_count(head: Head, state: Tensor, quality: Tensor | None) -> Tensor:
+def _local_normaliser(head: Head, state: Tensor, quality: Tensor | None) -> Tensor:
     draws_fixed_number = getattr(head.sampler, 'num', None) is not None
-    if draws_fixed_number:  # Stock then counts all that were drawn.
+    if draws_fixed_number:  # MMDetection then counts every sampled anchor, background too.
         return (state != AnchorState.IGNORE).sum()
     if quality is not None:
         return quality.sum()

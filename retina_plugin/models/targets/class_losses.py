@@ -1,7 +1,7 @@
 """The class loss of each pyramid level, and the soft targets that it is given.
 
-`CutoffFocalLoss` runs on a convolution's output as it lies. Any other loss is called on each
-level's rows, as in stock.
+`CutoffFocalLoss` reads a convolution's output directly, with no copy. Any other loss is called on
+each level's (anchors, classes) rows, as in MMDetection.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from retina_plugin.models.targets.protocol import Head
 from retina_plugin.ops.class_targets import ClassTargets
 from retina_plugin.ops.fast.focal_sum import focal_loss_map_sum
 from retina_plugin.ops.fast.paths import takes_gpu_path
-from retina_plugin.ops.layout import anchor_counts, join_levels
+from retina_plugin.ops.layout import Levels, anchor_counts, join_levels
 from retina_plugin.ops.matching import AnchorState
 
 
@@ -32,7 +32,8 @@ def class_targets(head: Head, targets: Targets, ious: Tensor | None) -> ClassTar
     object_weight = head.train_cfg.get('pos_weight', -1)
     if object_weight > 0:
         weights.masked_fill_(targets.is_object, object_weight)
-    levels = targets.levels.rearranged(lambda of_anchor: of_anchor.expand_as(weights))
+    level_of_anchor = targets.levels.of_anchor.expand_as(weights)  # (N,) to (B, N)
+    levels = Levels(level_of_anchor, targets.levels.number)
     hard_targets = ClassTargets(targets.labels, weights, labelled=targets.labelled, levels=levels)
     return with_soft_targets(head, hard_targets, targets.box_scores, ious)
 
@@ -40,7 +41,7 @@ def class_targets(head: Head, targets: Targets, ious: Tensor | None) -> ClassTar
 def with_soft_targets(
     head: Head, targets: ClassTargets, box_scores: Tensor | None, ious: Tensor | None
 ) -> ClassTargets:
-    """The targets, made as soft as the data and the head ask. With `label_smoothing` s:
+    """The targets y, scaled by whichever of box scores, IoUs and `label_smoothing` s are given.
 
     y = box score * IoU * (1 - s) + s / 2    for an object anchor's class
     y = s / 2                                for everything else
@@ -57,7 +58,7 @@ def with_soft_targets(
 
 
 def class_loss_obstacles(head: Head) -> Iterator[str]:
-    """Whatever needs `loss_cls` to be called on each level's rows, in words."""
+    """The reasons why `loss_cls` must be called on each level's rows."""
     loss = head.loss_cls
     if not isinstance(loss, CutoffFocalLoss):
         yield f'loss_cls is {type(loss).__name__}'
@@ -69,9 +70,15 @@ def class_loss_obstacles(head: Head) -> Iterator[str]:
 def class_losses(
     head: Head, logits: Sequence[Tensor], targets: ClassTargets, normaliser: Tensor
 ) -> list[Tensor]:
-    """From each level's map or, for `CutoffFocalLoss` on a GPU, from one that holds them all."""
+    """The class loss of each level.
+
+    Args:
+        logits: A (B, A * classes, H, W) map for each level. On a GPU, `CutoffFocalLoss` also takes
+            a list of one map that holds all levels.
+    """
     if _takes_levels_at_once(head, logits):
-        return list(_loss_on_map(head, join_levels(logits), targets, normaliser))
+        by_level = _loss_on_map(head, join_levels(logits), targets, normaliser)
+        return list(by_level)
     counts = anchor_counts(logits, head.cls_out_channels)
     bounds = pairwise(accumulate(counts, initial=0))
     losses = []
@@ -87,31 +94,37 @@ def level_class_loss(
     """The head's `loss_cls` on one level's map."""
     if not falls_back(head, 'The one-pass class loss', class_loss_obstacles(head)):
         return _loss_on_map(head, logits, targets, normaliser)
-    with _rule_for(head, targets):
+    with _quality_weighting_if_soft(head, targets):
         return loss_on_rows(head, logits, targets, normaliser)
 
 
 def _takes_levels_at_once(head: Head, logits: Sequence[Tensor]) -> bool:
-    """Joining the levels saves launches, and costs a copy of the logits."""
+    """Whether to join the levels into one map, which saves kernel launches but copies logits."""
     if not takes_gpu_path(logits[0].device) or any(class_loss_obstacles(head)):
         return False
     is_joined_already = len(logits) == 1
     return is_joined_already or is_small_batch(head, logits)
 
 
-def _rule_for(head: Head, targets: ClassTargets) -> AbstractContextManager[None]:
-    """The head's soft targets are scores to learn, so they get the weight |y - p|^gamma."""
+def _quality_weighting_if_soft(head: Head, targets: ClassTargets) -> AbstractContextManager[None]:
+    """A context in which soft targets are weighted by |y - p|^gamma, as in quality focal loss.
+
+    The head's soft targets are scores to be learned, so the loss must be least where p = y.
+    """
     if targets.scores is None:
         return nullcontext()
     return quality_by_default(head.loss_cls)
 
 
 def _of_one_level(targets: ClassTargets, anchors: slice) -> ClassTargets:
-    return replace(targets, levels=None).rearranged(lambda values: values[:, anchors])
+    without_levels = replace(targets, levels=None)
+    return without_levels.rearranged(lambda values: values[:, anchors])
 
 
 def _loss_on_map(head: Head, logits: Tensor, targets: ClassTargets, normaliser: Tensor) -> Tensor:
     loss = head.loss_cls
-    with _rule_for(head, targets):
+    with _quality_weighting_if_soft(head, targets):
         focal = loss.settings(head.num_classes)
-    return focal_loss_map_sum(logits, targets, focal) * (loss.loss_weight / (normaliser + EPS))
+    total = focal_loss_map_sum(logits, targets, focal)
+    scale = loss.loss_weight / (normaliser + EPS)
+    return total * scale

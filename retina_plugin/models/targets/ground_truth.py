@@ -1,4 +1,4 @@
-"""A batch's labels as a few tensors, made in the same few operations for any batch."""
+"""A batch's labels as padded tensors, made in a number of operations that no batch changes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,9 +21,9 @@ class GroundTruth(NamedTuple):
     boxes: PaddedBoxes
     labels: Tensor  # (B, M)
     scores: Tensor | None  # (B, M), where the data gives scores.
-    regions: PaddedBoxes  # To ignore.
+    regions: PaddedBoxes  # Ignore regions, such as crowds.
     off_image: Tensor  # (B, N) bool: the anchors on an image's padding, or over its border.
-    labelled: Tensor | None  # (B, classes) bool, if some image does not label them all.
+    labelled: Tensor | None  # (B, classes) bool. None if every image labels every class.
 
 
 def collate_ground_truth(
@@ -33,8 +33,8 @@ def collate_ground_truth(
     metas: Sequence[dict],
     ignored: Sequence[InstanceData | None],
 ) -> GroundTruth:
-    """Raises a UserError for a label or a score that is out of range."""
-    like = grid.anchors.boxes
+    """Pad and stack the images' labels. Raises a UserError for a label or score out of range."""
+    like = grid.anchors.boxes  # New tensors take its device and dtype.
     boxes = _padded_boxes(instances, like)
     most_boxes = boxes.boxes.shape[1]
 
@@ -49,7 +49,10 @@ def collate_ground_truth(
     scores = None
     if any('scores' in image for image in instances):
         one = constant((1.0,), like)
-        image_scores = [image.get('scores', one.expand(len(image.labels))) for image in instances]
+        image_scores = []
+        for image in instances:
+            all_ones = one.expand(len(image.labels))  # For an image whose boxes have no scores.
+            image_scores.append(image.get('scores', all_ones))
         scores = _stack_padded(image_scores, most_boxes, like).float()
         require(scores.clamp(0, 1) == scores, "A box's score is outside [0, 1].")
 
@@ -69,12 +72,14 @@ def _padded_boxes(images: Sequence[InstanceData | None], like: Tensor) -> Padded
     coordinates = []
     for image in images:
         if image is None or 'bboxes' not in image:
-            coordinates.append(like[:0].flatten())
+            no_boxes = like[:0]
+            coordinates.append(no_boxes.flatten())
         else:
             coordinates.append(get_box_tensor(image.bboxes).flatten())
     lengths = [len(values) // 4 for values in coordinates]
     padded = _stack_padded(coordinates, 4 * max(lengths), like)
-    return PaddedBoxes(padded.float().unflatten(1, (-1, 4)), lengths)
+    boxes = padded.float().unflatten(1, (-1, 4))  # (B, M * 4) to (B, M, 4)
+    return PaddedBoxes(boxes, lengths)
 
 
 def _stack_padded(rows: Sequence[Tensor], length: int, like: Tensor) -> Tensor:

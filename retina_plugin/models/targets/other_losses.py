@@ -47,16 +47,18 @@ def _row_weights(loss: nn.Module, targets: ClassTargets, classes: int) -> Tensor
             f'{type(loss).__name__} cannot leave out the classes that a data set does not '
             "label. Use loss_cls type='CutoffFocalLoss'."
         )
-    return weights[:, None] * targets.counted(classes).flatten(0, 1)
+    loss_mask = targets.loss_mask(classes).flatten(0, 1)  # (rows, classes)
+    return weights[:, None] * loss_mask
 
 
 def _soft_loss_from_labels(
     head: Head, rows: Tensor, targets: ClassTargets, weights: Tensor, normaliser: Tensor
 ) -> Tensor:
-    """For a loss that takes only labels, an object with target y is two rows.
+    """The loss for soft targets, from a loss that takes only integer labels.
 
-    One has its label and the weight y, and the other is background with the weight 1 - y. For
-    cross entropy that equals the soft target.
+    An object anchor with target y becomes two rows. One has the object's label and the weight y,
+    and the other is background with the weight 1 - y. For cross entropy, the two rows add up to
+    exactly the loss of the soft target.
     """
     if targets.background:
         raise UserError(
@@ -71,7 +73,8 @@ def _soft_loss_from_labels(
         label_share = label_share[:, None]
 
     background_labels = torch.full_like(labels[is_object], head.num_classes)
-    background_weights = (weights * (1 - label_share))[is_object]
+    background_share = 1 - label_share
+    background_weights = weights[is_object] * background_share[is_object]
     return head.loss_cls(
         torch.cat([rows, rows[is_object]]),
         torch.cat([labels, background_labels]),
@@ -81,16 +84,18 @@ def _soft_loss_from_labels(
 
 
 def _takes_dense_targets(loss: nn.Module, like: Tensor) -> bool:
-    """Whether it takes one-hot targets, and for them gives what it gives for labels, if anything.
+    """Whether the loss accepts one-hot targets. If it accepts labels too, the two must agree.
 
-    MMDetection has no interface that says, so a copy of the loss is tried once on a few rows.
+    MMDetection's losses don't declare this, so a copy of the loss is tried once on a few rows.
     """
     if type(loss) is CutoffFocalLoss or isinstance(loss, VarifocalLoss):
         return True
     if loss not in _takes_dense:
         classes = like.shape[1]
-        labels = torch.arange(classes + 2, device=like.device).clamp(max=classes)
-        logits = torch.linspace(-3, 1, len(labels) * classes).view(-1, classes).to(like)
+        row_count = classes + 2  # A row for each class, and two of background.
+        labels = torch.arange(row_count, device=like.device).clamp(max=classes)
+        logits = torch.linspace(-3, 1, row_count * classes).to(like)
+        logits = logits.view(row_count, classes)
         from_labels = _trial_loss(loss, logits, labels)
         from_dense = _trial_loss(loss, logits, dense_targets(labels, classes))
         if from_dense is None or from_labels is None:
@@ -101,7 +106,7 @@ def _takes_dense_targets(loss: nn.Module, like: Tensor) -> bool:
 
 
 def _trial_loss(loss: nn.Module, logits: Tensor, target: Tensor) -> Tensor | None:
-    """The summed loss, or None if it can't take such a target."""
+    """The summed loss, or None if the loss raises an error for this kind of target."""
     try:
         trial = copy.deepcopy(loss)  # Some losses keep running statistics.
         weights = torch.ones_like(target, dtype=logits.dtype)

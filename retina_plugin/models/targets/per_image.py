@@ -25,7 +25,11 @@ def match_each_image(
     ignored: Sequence[InstanceData | None],
     predictions: Predictions | None,
 ) -> Matching:
-    """The table has a row for each object anchor, as an assigner may give it any label."""
+    """Match the images one at a time.
+
+    An assigner may give an anchor any label, so the table has a row for each object anchor, and
+    not for each box.
+    """
     state = torch.full_like(truth.off_image, AnchorState.IGNORE, dtype=torch.int8)
     row = torch.zeros_like(state, dtype=torch.long)
     quality = None if predictions is None else torch.zeros_like(state, dtype=torch.float32)
@@ -34,7 +38,7 @@ def match_each_image(
     scores = []
     next_row = 1
     for image, is_inside in enumerate(~truth.off_image):
-        inside = is_inside.nonzero()[:, 0]
+        inside = is_inside.nonzero()[:, 0]  # The indices of the anchors that are on the image.
         priors = InstanceData(priors=grid.anchors.boxes[inside])
         if predictions is not None:
             priors.scores = predictions.scores[image, inside]
@@ -50,7 +54,8 @@ def match_each_image(
         next_row += len(objects)
         if quality is not None:
             quality[image, objects] = _quality_of(assigned)[sampled.pos_inds]
-        boxes.append(get_box_tensor(sampled.pos_gt_bboxes).reshape(-1, 4).float())
+        object_boxes = get_box_tensor(sampled.pos_gt_bboxes)
+        boxes.append(object_boxes.reshape(-1, 4).float())
         labels.append(sampled.pos_gt_labels.long())
         if truth.scores is not None:
             scores.append(truth.scores[image, sampled.pos_assigned_gt_inds])
@@ -60,7 +65,10 @@ def match_each_image(
 
 
 def with_level_counts(instances: InstanceData, counts: list[int]) -> InstanceData:
-    """A copy that brings each level's number of anchors through code that passes only boxes on."""
+    """A copy of `instances` with each level's number of anchors in its metainfo.
+
+    MMDetection's heads don't pass those numbers to an assigner, but they do pass the instances.
+    """
     return instances.new(metainfo={'num_level_priors': counts})
 
 
@@ -71,7 +79,7 @@ def _assign(
     instances: InstanceData,
     regions: InstanceData | None,
 ) -> AssignResult:
-    """Match one image's anchors, of which each level has `counts`."""
+    """Run the assigner on one image. `counts` is the number of `priors` on each level."""
     if 'num_level_priors' in inspect.signature(head.assigner.assign).parameters:
         return head.assigner.assign(
             priors, gt_instances=instances, gt_instances_ignore=regions, num_level_priors=counts

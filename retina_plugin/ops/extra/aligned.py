@@ -31,7 +31,7 @@ class Predictions(NamedTuple):
 
     @classmethod
     def fresh(cls, anchors: Tensor, classes: int) -> 'Predictions':
-        """Those of a head that has not trained, for one image's (N, 4) anchors."""
+        """The predictions of an untrained head, for one image's (N, 4) anchors."""
         equal_scores = anchors.new_ones(1).expand(1, len(anchors), classes)
         return cls(equal_scores, anchors[None])
 
@@ -49,16 +49,17 @@ def match_aligned(
     """Give each anchor a state, and each object anchor a box, with no wait for a GPU.
 
     Args:
-        labels: (B, M), of the boxes.
+        labels: (B, M), the boxes' classes.
         top_k: The most anchors that a box takes.
-        regions: An anchor whose centre is in one is ignored, unless it has a box.
+        regions: Ignore regions. An anchor whose centre is in one is ignored, unless it has a box.
         excluded: (B, N) bool, anchors to ignore whatever they overlap, such as those on padding.
         match_every_box: A box that contains no anchor's centre, being tiny or thin, takes the
-            nearest.
+            nearest anchor that is not excluded.
 
     Returns:
-        Matches, whose `iou` is of an object anchor's predicted box, and 0 for background. `quality`
-        is the alignment, scaled so that a box's highest equals its highest `iou`.
+        Matches. For an object anchor, `iou` is the IoU of its predicted box with its true box, and
+        for background it is 0. `quality` is the alignment, scaled so that the highest among a box's
+        anchors equals their highest `iou`.
     """
     batch_size, box_count = labels.shape
     predicted_boxes = as_columns(predictions.boxes)[:, :, None]  # (5, B, 1, N)
@@ -69,18 +70,21 @@ def match_aligned(
 
     for images, first_box, columns in boxes.chunks(len(anchors)):
         overlaps = iou(columns, predicted_boxes[:, images])  # (images, boxes, N)
-        box_labels = labels[images, first_box : first_box + overlaps.shape[1], None]
-        scores = scores_by_class[images].gather(1, box_labels.expand_as(overlaps))
-        is_candidate = _candidates(columns, anchors, match_every_box)
-        if excluded is not None:
-            is_candidate &= ~excluded[images, None]
+        chunk_boxes = slice(first_box, first_box + overlaps.shape[1])
+        box_labels = labels[images, chunk_boxes, None].expand_as(overlaps)
+        scores = scores_by_class[images].gather(1, box_labels)  # Each anchor's, in the box's class.
+        chunk_excluded = None if excluded is None else excluded[images, None]
+        is_candidate = _candidates(columns, anchors, chunk_excluded, match_every_box)
         alignment = _alignment(scores, overlaps, is_candidate)
         top_anchors = alignment.topk(min(top_k, len(anchors))).indices
-        is_chosen = torch.zeros_like(is_candidate).scatter_(2, top_anchors, True) & is_candidate
+        is_chosen = torch.zeros_like(is_candidate)
+        is_chosen.scatter_(2, top_anchors, True)
+        is_chosen &= is_candidate  # A box may have fewer than `top_k` candidates.
 
-        # An anchor that several boxes chose goes to the first of those that it predicts best.
+        # An anchor that several boxes chose goes to the box that it predicts best, or on a tie to
+        # the first.
         best_iou, best_box = torch.where(is_chosen, overlaps, -1).max(dim=1)
-        best_alignment = alignment.gather(1, best_box[:, None])[:, 0]
+        best_alignment = alignment.gather(1, best_box[:, None]).squeeze(1)  # (images, N)
         is_better = best_iou > matched_iou[images]
         _update(matched_box[images], best_box + first_box, is_better)
         _update(matched_alignment[images], best_alignment, is_better)
@@ -97,18 +101,34 @@ def match_aligned(
     return Matches(state, matched_box, matched_iou, quality)
 
 
-def _candidates(boxes: Tensor, anchors: Anchors, match_every_box: bool) -> Tensor:
-    """For (5, B, M, 1) boxes, the (B, M, N) anchors that each may take."""
+def _candidates(
+    boxes: Tensor, anchors: Anchors, excluded: Tensor | None, match_every_box: bool
+) -> Tensor:
+    """The (B, M, N) mask of the anchors that each box may take.
+
+    Args:
+        boxes: (5, B, M, 1) columns.
+        excluded: (B, 1, N) bool, the anchors that no box may take.
+    """
     is_candidate = contains_centres(boxes, anchors)
-    if match_every_box:
-        nearest = squared_distances(boxes, anchors).argmin(dim=2, keepdim=True)
-        has_none = ~is_candidate.any(dim=2, keepdim=True) & (boxes[AREA] > 0)
-        is_candidate |= torch.zeros_like(is_candidate).scatter_(2, nearest, has_none)
-    return is_candidate
+    if excluded is not None:
+        is_candidate &= ~excluded
+    if not match_every_box:
+        return is_candidate
+
+    distances = squared_distances(boxes, anchors)
+    if excluded is not None:
+        distances.masked_fill_(excluded, torch.inf)
+    nearest_distance, nearest = distances.min(dim=2, keepdim=True)
+    has_none = ~is_candidate.any(dim=2, keepdim=True)
+    takes_nearest = has_none & (boxes[AREA] > 0) & (nearest_distance < torch.inf)
+    is_last_resort = torch.zeros_like(is_candidate)
+    is_last_resort.scatter_(2, nearest, takes_nearest)
+    return is_candidate.logical_or_(is_last_resort)
 
 
 def _alignment(scores: Tensor, overlaps: Tensor, is_candidate: Tensor) -> Tensor:
-    """Above 0 for a candidate, and 0 for any other anchor. It overwrites `scores`."""
+    """Each candidate's alignment, which is above 0, and 0 elsewhere. `scores` is overwritten."""
     alignment = scores.pow_(_SCORE_POWER).mul_(overlaps**_IOU_POWER)
     alignment.nan_to_num_(0).clamp_(min=_LEAST_ALIGNMENT)
     return torch.where(is_candidate, alignment, 0)

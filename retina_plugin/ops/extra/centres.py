@@ -17,7 +17,7 @@ def contains(boxes: Tensor, points: Tensor) -> Tensor:
 
 
 def contains_centres(boxes: Tensor, anchors: Anchors) -> Tensor:
-    """For (5, B, M, 1) boxes, the (B, M, N) anchors whose centre is in each."""
+    """For (5, B, M, 1) boxes, the (B, M, N) mask of the anchors whose centre is in each box."""
     return contains(boxes, anchors.centres[:, None, None])
 
 
@@ -30,7 +30,7 @@ def squared_distances(boxes: Tensor, anchors: Anchors) -> Tensor:
 def states_by_centre(
     anchors: Anchors, box: Tensor, regions: PaddedBoxes | None, excluded: Tensor | None
 ) -> Tensor:
-    """The (B, N) states of anchors with these (B, N) boxes. A later rule overrides."""
+    """The anchors' (B, N) states, from each one's box index or NO_BOX. A later rule overrides."""
     state = torch.full_like(box, AnchorState.BACKGROUND, dtype=torch.int8)
     if regions is not None:
         for chunk in regions.chunks(len(anchors)):

@@ -1,8 +1,9 @@
 """Letting nearby anchors vote on each one's box and scores, before NMS.
 
 Several anchors learn each object, and their errors partly cancel. Box voting (Gidaris and
-Komodakis, 2015) uses that after NMS, among all pairs. Here an anchor hears only from its
-neighbours, so the work is linear, no threshold or cap changes the result, and it can be exported.
+Komodakis, 2015) averages them after NMS, comparing all pairs of boxes. Here only an anchor's
+neighbours vote on it. So the work is linear, no threshold or cap changes the result, and the vote
+can be exported.
 """
 
 import itertools
@@ -13,10 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_IOU_POWER = 6  # In a vote's weight. A box on the next object then counts for next to nothing.
-_VOTES_AGAINST = 2.0  # How many votes of an anchor's own weight stand against it.
-_ODDS_GAIN = 1.75  # Gives back what those take from an object with the usual support.
-_SCORE_FLOOR = 1e-3  # Added to a voter's score, as runtimes round a sigmoid roughly near 0.
+# A vote's weight is its score times IoU to this power, so a box on another object hardly counts.
+_IOU_POWER = 6
+# An anchor's support n is the weight of all its votes, divided by the weight of its own vote.
+# Its scores are multiplied by n / (n + _VOTES_AGAINST).
+_VOTES_AGAINST = 2.0
+# The odds are then multiplied by this, which leaves a typical object's score about unchanged.
+_ODDS_GAIN = 1.75
+# Added to a voter's score, because ONNX runtimes compute a sigmoid inexactly near 0.
+_SCORE_FLOOR = 1e-3
 _VOTERS_PER_LEVEL = 9
 
 # A ballot is five values along the first axis: x1, y1, x2, y2 and the anchor's best score.
@@ -29,10 +35,12 @@ def vote(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Each level's (B, H * W * A, C) logits and (B, H * W * A, 4) xyxy boxes, after the vote.
 
-    An anchor's voters are those of its shape in 3 x 3 cells around it, on its own level and the two
-    next to it. Each weighs its best score times IoU^6 with the anchor's box, which becomes their
-    mean. If they weigh n times as much as the anchor alone, its scores are multiplied by
-    n / (n + 2), and their odds then by 1.75.
+    An anchor's voters are the anchors of the same shape in the 3 x 3 cells around it, on its own
+    level and on the levels above and below. A voter's weight is its best score times IoU^6 with the
+    anchor's box. The anchor's box becomes the weighted mean of the voters' boxes.
+
+    If all the votes weigh n times as much as the anchor's own, the anchor's scores are multiplied
+    by n / (n + 2), and their odds then by 1.75.
 
     Args:
         sizes: Each level's (H, W).
@@ -45,24 +53,32 @@ def vote(
 
     best_scores = all_logits.amax(dim=2, keepdim=True).sigmoid() + _SCORE_FLOOR
     ballots = torch.cat([all_boxes, best_scores], dim=2)
-    ballots = ballots.reshape(batch_size, cell_count, -1, 5).permute(3, 0, 2, 1)  # (5, B, A, cells)
+    ballots = ballots.reshape(batch_size, cell_count, -1, 5)  # (B, cells, A, 5)
+    ballots = ballots.permute(3, 0, 2, 1)  # (5, B, A, cells)
     own = ballots[:, :, :, None]  # (5, B, A, 1, cells)
-    voters = F.pad(ballots, (1, 0))[..., voter_cells]  # (5, B, A, 27, cells)
+    # A new cell 0 stands for "nobody". Its ballot is all zeros, so it has no weight.
+    with_blank = F.pad(ballots, (1, 0))
+    voters = with_blank[..., voter_cells]  # (5, B, A, 27, cells)
 
-    weights = _iou(own, voters) ** _IOU_POWER * voters[_SCORE]
+    weights = _iou(own, voters) ** _IOU_POWER * voters[_SCORE]  # (B, A, 27, cells)
     own_weight = ballots[_SCORE]
     # A box with no area has no IoU with itself, but it still has its own vote.
     total_weight = torch.maximum(weights.sum(dim=2), own_weight)
-    shifts = ((voters[_BOX] - own[_BOX]) * weights).sum(dim=3) / total_weight
-    voted_boxes = all_boxes + shifts.permute(1, 3, 2, 0).flatten(1, 2)
+    weighted_offsets = (voters[_BOX] - own[_BOX]) * weights  # (4, B, A, 27, cells)
+    shifts = weighted_offsets.sum(dim=3) / total_weight  # (4, B, A, cells)
+    shifts = shifts.permute(1, 3, 2, 0)  # (B, cells, A, 4)
+    voted_boxes = all_boxes + shifts.flatten(1, 2)
 
-    support = (total_weight / own_weight).transpose(1, 2).flatten(1)
+    support = total_weight / own_weight  # (B, A, cells)
+    support = support.transpose(1, 2).flatten(1)  # (B, cells * A)
     voted_logits = _rescored(all_logits, support[..., None])
 
     counts = [level.shape[1] for level in logits]
     bounds = itertools.accumulate(counts, initial=0)
     levels = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
-    return [voted_logits[:, level] for level in levels], [voted_boxes[:, level] for level in levels]
+    logits_by_level = [voted_logits[:, level] for level in levels]
+    boxes_by_level = [voted_boxes[:, level] for level in levels]
+    return logits_by_level, boxes_by_level
 
 
 def _rescored(logits: Tensor, support: Tensor) -> Tensor:
@@ -72,13 +88,16 @@ def _rescored(logits: Tensor, support: Tensor) -> Tensor:
     a form that overflows at neither end.
     """
     log_share = (support / (support + _VOTES_AGAINST)).log()
-    log_remainder = (_VOTES_AGAINST / (support + _VOTES_AGAINST)).log()
+    log_remainder = (_VOTES_AGAINST / (support + _VOTES_AGAINST)).log()  # log(1 - share)
     log_odds = log_share - log_remainder - F.softplus(-logits - log_remainder)
     return log_odds + math.log(_ODDS_GAIN)
 
 
 def _voter_cells(sizes: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """(27, cells): each cell's voters among all levels' cells, counted from 1. 0 is nobody."""
+    """(27, cells): the cells that vote on each cell.
+
+    Cells are numbered from 1, through all levels. 0 marks a voter that does not exist.
+    """
     cell_counts = [height * width for height, width in sizes]
     first_cells = list(itertools.accumulate(cell_counts, initial=1))
     by_level = []
@@ -87,7 +106,8 @@ def _voter_cells(sizes: Sequence[Sequence[int]], device: torch.device) -> Tensor
         cells = torch.cat(
             [_cells_around(size, sizes[other], first_cells[other], device) for other in neighbours]
         )
-        missing = _VOTERS_PER_LEVEL * (3 - len(neighbours))  # At the pyramid's top and bottom.
+        # The pyramid's top and bottom levels have one neighbouring level fewer.
+        missing = _VOTERS_PER_LEVEL * (3 - len(neighbours))
         by_level.append(F.pad(cells, (0, 0, 0, missing)))
     return torch.cat(by_level, dim=1)
 
@@ -102,12 +122,17 @@ def _cells_around(
     columns, has_column = _three_around(width, other_width, device)
     row_starts = first_cell + rows * other_width
     cells = row_starts[:, None, :, None] + columns[:, None]  # (3, 3, H, W)
-    cells = cells * has_row[:, None, :, None] * has_column[:, None]
+    exists = has_row[:, None, :, None] * has_column[:, None]  # (3, 3, H, W)
+    cells = cells * exists
     return cells.reshape(_VOTERS_PER_LEVEL, -1)
 
 
 def _three_around(length: int, other_length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Along one axis, (3, length) indices on the other level, and 1 for those that exist."""
+    """Along one axis, the three indices on the other level that surround each index of this one.
+
+    Returns:
+        The (3, length) indices, and a tensor that is 1 where an index is in range and else 0.
+    """
     scaled = torch.arange(length, device=device) * other_length
     same_place = torch.div(scaled, length, rounding_mode='trunc')
     indices = same_place + torch.tensor([[-1], [0], [1]], device=device)
@@ -116,11 +141,11 @@ def _three_around(length: int, other_length: int, device: torch.device) -> tuple
 
 
 def _iou(first: Tensor, second: Tensor) -> Tensor:
-    """Of boxes whose x1, y1, x2 and y2 lie along the first axis."""
+    """The IoU of boxes whose x1, y1, x2 and y2 lie along the first axis."""
     first_size = (first[2:4] - first[:2]).clamp(min=1e-3)
 
     def relative_area(top_left: Tensor, bottom_right: Tensor) -> Tensor:
-        """As a share of the first box's. In pixels it would overflow a runtime's float16."""
+        """An area divided by the first box's area. An area in pixels would overflow float16."""
         size = (bottom_right - top_left).clamp(min=0) / first_size
         return size[0] * size[1]
 

@@ -25,24 +25,31 @@ def batch_overlaps(
         areas = torch.where(excluded, torch.inf, areas)
 
     def by_matrix(box_columns: Tensor, batch_areas: Tensor) -> Overlaps:
-        anchor_columns = (*anchors.columns[CORNERS], batch_areas[:, None])
+        x1, y1, x2, y2 = anchors.columns[CORNERS]
+        anchor_columns = (x1, y1, x2, y2, batch_areas[:, None])
         return best_overlaps(iou(box_columns, anchor_columns), claim_iou, claim_ties)
 
     def by_blocks(box_columns: Tensor, batch_areas: Tensor) -> Overlaps:
         by_image = []
         for image, image_areas in enumerate(batch_areas):
             runs = anchors.runs.clone()
-            runs[AREA].view(-1)[: len(anchors)] = image_areas
+            run_areas = runs[AREA].view(-1)
+            run_areas[: len(anchors)] = image_areas
             image_boxes = box_columns[:, image, :, 0]
             by_image.append(
                 block_overlaps(runs, anchors.hulls, image_boxes, object_iou, claim_iou, claim_ties)
             )
-        # The last run is filled up past the last anchor.
-        return Overlaps(*(torch.stack(field)[:, : len(anchors)] for field in zip(*by_image)))
+        real_anchors = slice(0, len(anchors))  # Leaves out the filler at the end of the last run.
+        return Overlaps(
+            iou=torch.stack([found.iou for found in by_image])[:, real_anchors],
+            best_box=torch.stack([found.best_box for found in by_image])[:, real_anchors],
+            claimant=torch.stack([found.claimant for found in by_image])[:, real_anchors],
+        )
 
     if sparse:
         compare = by_blocks
-        entries_per_box = 2 * anchors.hulls.shape[1]  # It keeps about two values for each run.
+        run_count = anchors.hulls.shape[1]
+        entries_per_box = 2 * run_count  # `block_overlaps` keeps about two values for each run.
     else:
         compare = by_matrix
         entries_per_box = len(anchors)
@@ -62,7 +69,13 @@ def batch_overlaps(
 
 def _merge_into(total: Overlaps, new: Overlaps, chunk: Chunk) -> None:
     """Update `total` in place with a later chunk's overlaps."""
-    best_iou, best_box, claimant = (field[chunk.images] for field in total)
-    torch.where(new.iou > best_iou, new.best_box + chunk.first_box, best_box, out=best_box)
-    torch.where(new.claimant != NO_BOX, new.claimant + chunk.first_box, claimant, out=claimant)
+    # These are views, so writing to them updates `total`.
+    best_iou = total.iou[chunk.images]
+    best_box = total.best_box[chunk.images]
+    claimant = total.claimant[chunk.images]
+
+    is_better = new.iou > best_iou
+    torch.where(is_better, new.best_box + chunk.first_box, best_box, out=best_box)
+    is_claimed = new.claimant != NO_BOX
+    torch.where(is_claimed, new.claimant + chunk.first_box, claimant, out=claimant)
     torch.maximum(best_iou, new.iou, out=best_iou)

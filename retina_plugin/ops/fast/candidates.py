@@ -1,7 +1,7 @@
 """Finding the scores that can become detections, before anything is sorted or decoded.
 
 The result is that of MMDetection's `filter_scores_and_topk` on each image and level. But a whole
-batch is done at once, and an anchor's classes are read again only if its best one may pass.
+batch is done at once, and an anchor's classes are searched only if its best logit is high enough.
 """
 
 import math
@@ -15,7 +15,7 @@ from retina_plugin.ops.fast.constants import widen
 
 # Logits are compared with a little to spare. The exact test is made afterwards, on the scores.
 _LOGIT_SLACK = 1e-3
-# That of a score of 0.999. Above it, logits that differ by the slack may round to one score.
+# The logit of a score of 0.999. Above it, logits that differ by the slack may round to one score.
 _SATURATED_LOGIT = math.log(999)
 
 
@@ -28,14 +28,19 @@ class Candidates(NamedTuple):
     scores: Tensor
 
     def take(self, index: Tensor) -> 'Candidates':
-        """Those that an index or a mask picks."""
-        return Candidates(*(values[index] for values in self))
+        """The candidates that an index or a mask picks."""
+        return Candidates(
+            self.images[index], self.anchors[index], self.labels[index], self.scores[index]
+        )
 
     def by_image(self, batch_size: int) -> list['Candidates']:
-        """Each image's own, from candidates that are sorted by image."""
+        """Split the candidates by image. They must be sorted by image already."""
         counts = self.images.bincount(minlength=batch_size).tolist()
-        pieces = [values.split(counts) for values in self]
-        return [Candidates(*fields) for fields in zip(*pieces)]
+        images = self.images.split(counts)
+        anchors = self.anchors.split(counts)
+        labels = self.labels.split(counts)
+        scores = self.scores.split(counts)
+        return list(map(Candidates, images, anchors, labels, scores))
 
 
 def best_candidates(
@@ -50,53 +55,70 @@ def best_candidates(
         Candidates sorted by image, then by level, then best first. Ties keep the anchors' order.
     """
     by_level = []
-    groups = []  # A number for each pair of an image and a level.
+    group_ids_by_level = []  # A group is the candidates of one image on one level.
     first_anchor = 0
     for level, level_logits in enumerate(logits):
         found = _likely_candidates(level_logits, classes, score_thr, top_k)
         by_level.append(found._replace(anchors=found.anchors + first_anchor))
-        groups.append(found.images * len(logits) + level)
+        group_ids_by_level.append(found.images * len(logits) + level)
         first_anchor += level_logits[0].numel() // classes
-    candidates = Candidates(*(torch.cat(field) for field in zip(*by_level)))
+    candidates = Candidates(
+        images=torch.cat([found.images for found in by_level]),
+        anchors=torch.cat([found.anchors for found in by_level]),
+        labels=torch.cat([found.labels for found in by_level]),
+        scores=torch.cat([found.scores for found in by_level]),
+    )
+    group_ids = torch.cat(group_ids_by_level)
 
-    by_score = candidates.scores.argsort(descending=True, stable=True)
-    group, by_group = torch.cat(groups)[by_score].sort(stable=True)
-    order = by_score[by_group]
-    group_start = torch.searchsorted(group, group)
-    rank = torch.arange(len(group), device=group.device) - group_start
-    passes = (rank < top_k) & (candidates.scores[order] > score_thr)
+    # Sort by score and then by group. The second sort is stable, so each group stays best first.
+    score_order = candidates.scores.argsort(descending=True, stable=True)
+    sorted_ids, group_order = group_ids[score_order].sort(stable=True)
+    order = score_order[group_order]
+
+    group_start = torch.searchsorted(sorted_ids, sorted_ids)  # Where each one's group begins.
+    rank_in_group = torch.arange(len(order), device=order.device) - group_start
+    passes = (rank_in_group < top_k) & (candidates.scores[order] > score_thr)
     return candidates.take(order[passes])
 
 
 def _likely_candidates(logits: Tensor, classes: int, score_thr: float, top_k: int) -> Candidates:
-    """One level's candidates that may pass, with a few that won't, in the anchors' order."""
+    """All of one level's candidates that will pass, and a few more, in the anchors' order."""
     by_class = logits.unflatten(1, (-1, classes))  # (B, anchors, classes, H, W)
     best_logits = widen(_best_logits(by_class))
     floors = _logit_floors(best_logits.flatten(1), score_thr, top_k)
 
     may_pass = best_logits > floors[:, None, None, None]
-    image, row, column, shape = may_pass.nonzero(as_tuple=True)
-    rows = widen(by_class[image, shape, :, row, column])
-    _, _, width, shapes = best_logits.shape
-    anchor = (row * width + column) * shapes + shape
+    image, row, column, anchor_in_cell = may_pass.nonzero(as_tuple=True)
+    anchor_logits = widen(by_class[image, anchor_in_cell, :, row, column])  # (P, classes)
+    _, _, width, anchors_per_cell = best_logits.shape
+    anchor = (row * width + column) * anchors_per_cell + anchor_in_cell
 
-    picked, labels = (rows > floors[image, None]).nonzero(as_tuple=True)
-    return Candidates(image[picked], anchor[picked], labels, rows[picked, labels].sigmoid())
+    is_over_floor = anchor_logits > floors[image, None]
+    picked, labels = is_over_floor.nonzero(as_tuple=True)
+    scores = anchor_logits[picked, labels].sigmoid()
+    return Candidates(image[picked], anchor[picked], labels, scores)
 
 
 def _best_logits(by_class: Tensor) -> Tensor:
-    """The (B, H, W, anchors) maxima. A CPU is several times faster in the order of its memory."""
+    """Each anchor's best logit, as (B, H, W, anchors), from (B, anchors, classes, H, W) logits.
+
+    A CPU is several times faster if it reads the logits in the order in which they are stored.
+    """
     is_channels_last = by_class.stride(2) == 1
     if is_channels_last:
-        return by_class.permute(0, 3, 4, 1, 2).amax(dim=4)
-    return by_class.amax(dim=2).permute(0, 2, 3, 1)
+        classes_last = by_class.permute(0, 3, 4, 1, 2)  # (B, H, W, anchors, classes)
+        return classes_last.amax(dim=4)
+    best_logits = by_class.amax(dim=2)  # (B, anchors, H, W)
+    return best_logits.permute(0, 2, 3, 1)
 
 
 def _logit_floors(best_logits: Tensor, score_thr: float, top_k: int) -> Tensor:
     """The (B,) logits under which nothing passes, from each anchor's (B, N) best logit."""
-    floors = best_logits.new_full((len(best_logits),), score_thr).clamp(0, 1).logit()
+    thresholds = best_logits.new_full((len(best_logits),), score_thr)
+    floors = thresholds.clamp(0, 1).logit()
     if top_k < best_logits.shape[1]:
-        # At least `top_k` scores are as high as that of the anchor in that place.
-        last_place = best_logits.topk(top_k, sorted=False).values.amin(dim=1)
-        floors = torch.fmax(floors, last_place)
+        # No logit below the k-th highest of the anchors' best logits can be among the top k.
+        top_logits = best_logits.topk(top_k, sorted=False).values
+        kth_highest = top_logits.amin(dim=1)
+        floors = torch.fmax(floors, kth_highest)
     return floors.clamp(max=_SATURATED_LOGIT) - _LOGIT_SLACK

@@ -1,6 +1,6 @@
 """The pyramid's levels side by side on one map, so that a subnet runs once for them all.
 
-A row or column of zeros lies between levels, which is what a 3 x 3 convolution pads each with.
+A row or column of zeros lies between levels. It stands for a 3 x 3 convolution's zero padding.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class Canvas:
-    """Where levels of these (H, W) sizes go: the first at the left, and the rest stacked beside it.
+    """A layout for levels of these (H, W) sizes: the first at the left, the rest stacked beside it.
 
     Attributes:
         size: The canvas's (H, W).
@@ -31,28 +31,32 @@ class Canvas:
         # For each of the levels' cells, in order, the cell of the canvas where it goes.
         self._destinations = torch.cat([canvas_cells[window].flatten() for window in windows])
         level_cells = torch.arange(len(self._destinations), device=device)
+        # For each cell of the canvas, the levels' cell that it holds, or -1 in a gap.
         sources = torch.full((height * width,), -1, device=device)
         sources.index_copy_(0, self._destinations, level_cells)
         self.gaps = (sources < 0).view(self.size)
 
-        shapes = torch.arange(anchors_per_cell, device=device)
-        source_anchors = (sources[:, None] * anchors_per_cell + shapes).flatten()
+        anchor_in_cell = torch.arange(anchors_per_cell, device=device)
+        first_anchors = sources[:, None] * anchors_per_cell
+        source_anchors = (first_anchors + anchor_in_cell).flatten()  # Negative in a gap.
         self.in_gap = source_anchors < 0
         self.anchor = source_anchors.clamp(min=0)
 
     def pack(self, levels: Sequence[Tensor]) -> Tensor:
         """The levels' (B, C, H, W) maps as one, channels-last."""
-        cells = torch.cat([level.flatten(2).mT for level in levels], dim=1)
+        cells = torch.cat([level.flatten(2).mT for level in levels], dim=1)  # (B, cells, C)
         batch_size, _, channels = cells.shape
         packed = cells.new_zeros(batch_size, self.gaps.numel(), channels)
         packed.index_copy_(1, self._destinations, cells)
-        return packed.unflatten(1, self.size).movedim(3, 1)
+        packed = packed.unflatten(1, self.size)  # (B, H, W, C)
+        return packed.movedim(3, 1)
 
     def run(self, convs: Sequence[nn.Conv2d], x: Tensor) -> Tensor:
         """3 x 3 convs with ReLUs between them, on a packed map. The gaps' output means nothing."""
         for conv in convs[:-1]:
             x = conv(x)
-            # Autograd need not know of this, as the ReLU passes no gradient where it gives 0.
+            # The gaps must be 0 again for the next conv. Autograd need not record this step,
+            # because the ReLU passes no gradient where its output is 0.
             x.detach().masked_fill_(self.gaps, 0)
             x = x.relu_()
         return convs[-1](x)

@@ -18,7 +18,7 @@ def widen(tensor: Tensor) -> Tensor:
 
 @cache
 def _cached(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # Or a later training step could not use it.
+    with torch.inference_mode(False):  # Training can't use a tensor of inference mode.
         return torch.tensor(values, dtype=dtype, device=device)
 
 

@@ -1,7 +1,8 @@
 """The one-pass focal loss for CPUs.
 
-Nearly every anchor is background, where the target is one constant. Their loss and its gradient
-are computed together, in blocks that stay in cache. The few object anchors go to the reference.
+Nearly every anchor is background, where the target is one constant. The background's loss and
+gradient are computed together, in blocks that stay in cache. The few object anchors go through the
+readable `focal_loss`.
 """
 
 from collections.abc import Iterator
@@ -16,12 +17,12 @@ from retina_plugin.ops.class_targets import ClassTargets, differentiable_gradien
 from retina_plugin.ops.fast.constants import widen
 from retina_plugin.ops.focal import SMALLEST_GAP, Focal, focal_loss
 
-BLOCK_PER_THREAD = 1 << 16
+BLOCK_PER_THREAD = 1 << 16  # The logits in a block, for each of torch's threads.
 _UNSATURATED = 2.0  # Below this logit, 1 - p still has all its digits.
 
 
 def blockwise_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
-    """`reference_sum` with no temporary of the logits' size but their gradient."""
+    """What `reference_sum` gives. The only tensor of the logits' size it makes is the gradient."""
     classes = logits.shape[1]
     is_object = targets.labels != classes
     object_index = is_object.nonzero(as_tuple=True)
@@ -54,7 +55,7 @@ class _BackgroundPass(torch.autograd.Function):
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
         _, alpha = focal.balance(logits)
-        # Kept wide, so that small gradients survive until a loss scaler has multiplied them.
+        # In float32 or wider, so that small gradients survive until a loss scaler multiplies them.
         grad = torch.empty(logits.shape, dtype=alpha.dtype) if needs_grad else None
         totals = []
         for block, weight in _weighted_blocks(logits.shape, targets, alpha):
@@ -91,20 +92,22 @@ def _weighted_blocks(
     alpha_per_class = len(alpha) > 1
     weights = targets.weights if alpha_per_class else targets.weights * alpha
     weights = weights[:, None].to(alpha.dtype)
-    for rows, classes in blocks_of(*shape):
+    for rows, classes in blocks_of(shape, BLOCK_PER_THREAD):
         weight = weights[rows]
         if alpha_per_class:
             weight = weight * alpha[classes, None]
         if targets.labelled is not None:
             rows_per_image = outer // len(targets.labelled)
-            images = torch.arange(rows.start, min(rows.stop, outer)) // rows_per_image
+            row_indices = torch.arange(rows.start, min(rows.stop, outer))
+            images = row_indices // rows_per_image
             weight = weight * targets.labelled[images, classes, None]
         yield (rows, classes), weight
 
 
-def blocks_of(outer: int, classes: int, inner: int) -> Iterator[tuple[slice, slice]]:
-    """Cut (outer, classes, inner) along its first two axes into contiguous pieces."""
-    size = BLOCK_PER_THREAD * torch.get_num_threads()
+def blocks_of(shape: torch.Size, logits_per_thread: int) -> Iterator[tuple[slice, slice]]:
+    """Cut an (outer, classes, inner) shape along its first two axes into contiguous pieces."""
+    outer, classes, inner = shape
+    size = logits_per_thread * torch.get_num_threads()
     class_step = min(classes, max(1, size // inner))
     outer_step = max(1, size // (classes * inner))
     for row in range(0, outer, outer_step):
@@ -124,31 +127,37 @@ def _block_loss(x: Tensor, weight: Tensor, y: float, focal: Focal, grad: Tensor 
     gamma = float(focal.gamma)
     p = x.sigmoid()
     softplus = _softplus(x, p)
-    errs_from_target = focal.quality and y > 0  # Otherwise the error is p.
-    if errs_from_target:
-        factor = (p - y).abs_().clamp_(min=SMALLEST_GAP).pow_(gamma)
+    error_is_gap = focal.quality and y > 0  # The error is then |p - y|, and otherwise p.
+    if error_is_gap:
+        error = (p - y).abs_().clamp_(min=SMALLEST_GAP)
+        factor = error.pow_(gamma)
     elif gamma == 2:
         factor = p * p
     else:
         log_p = x - softplus
         factor = log_p.mul_(gamma).exp_()
     factor.mul_(weight)
-    cross_entropy = softplus.sub_(x, alpha=y) if y else softplus
+    cross_entropy = softplus.sub_(x, alpha=y) if y else softplus  # softplus - y * x
     total = torch.dot(factor.view(-1), cross_entropy.view(-1))
     if grad is None:
         return total
 
-    # For an error of p, d log(error) / dx is 1 - p. For |p - y| it is p / (p - y) times that.
+    # The focusing term is cross entropy * d log(error) / dx. For an error of p, that derivative is
+    # 1 - p. So this line computes cross_entropy * (1 - p), overwriting `cross_entropy`.
     focusing_term = cross_entropy.addcmul_(cross_entropy, p, value=-1)
     gap = p - y if y else p
-    if errs_from_target:
-        focusing_term.mul_(p).div_(gap).masked_fill_(gap.abs() < SMALLEST_GAP, 0)
-    torch.add(gap.mul_(factor), focusing_term.mul_(factor), alpha=gamma, out=grad)
+    if error_is_gap:
+        # For an error of |p - y|, the derivative has the further factor p / (p - y).
+        focusing_term.mul_(p).div_(gap)
+        focusing_term.masked_fill_(gap.abs() < SMALLEST_GAP, 0)  # There the error is clamped.
+    cross_entropy_term = gap.mul_(factor)
+    focusing_term.mul_(factor)
+    torch.add(cross_entropy_term, focusing_term, alpha=gamma, out=grad)
     return total
 
 
 def _softplus(x: Tensor, p: Tensor) -> Tensor:
     """-log(1 - p) for p = sigmoid(x), which is the cross entropy at a target of 0."""
-    if x.amax() < _UNSATURATED:  # Nearly always, and it saves an exponential.
+    if x.amax() < _UNSATURATED:  # This is nearly always so, and reusing p saves an exponential.
         return p.neg().log1p_().neg_()
     return F.softplus(x, threshold=40)

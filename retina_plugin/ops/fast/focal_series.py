@@ -5,7 +5,7 @@ u = exp(logit), its loss is a short power series, which takes one exponential an
 
     p^2 * -log(1 - p) = u^3 - 5/2 u^4 + 13/3 u^5 - 77/12 u^6 + ...
 
-Every other anchor goes the usual way.
+Every other anchor goes through `blockwise_sum`.
 """
 
 import math
@@ -17,19 +17,23 @@ from retina_plugin.ops.class_targets import ClassTargets
 from retina_plugin.ops.fast.focal_blocks import blocks_of, blockwise_sum
 from retina_plugin.ops.focal import Focal
 
-_HIGHEST_LOGIT = -3.0
-# The last stands for the later terms too. Up to that logit, the error is under 5 in a million.
+_HIGHEST_LOGIT = -3.0  # The series is used for an anchor whose logits are all at most this.
+# The last coefficient is adjusted from -77/12 to make up for the terms that are left out. Up to
+# `_HIGHEST_LOGIT`, the relative error is then under 5 in a million.
 _COEFFICIENTS = (1, -5 / 2, 13 / 3, -6.04)
-_WORTHWHILE = 1 << 18  # Logits.
+_FEWEST_LOGITS = 1 << 18  # With fewer logits than this, the series saves no time.
+# Four times `blockwise_sum`'s block. The series has fewer temporaries, so it still stays in cache.
+_BLOCK_PER_THREAD = 1 << 18
 
 
 def suits_series(logits: Tensor, targets: ClassTargets, focal: Focal) -> bool:
-    """Whether `series_sum` takes these, and gains by it."""
+    """Whether `series_sum` is valid for these arguments, and faster than `blockwise_sum`."""
     needs_grad = logits.requires_grad and torch.is_grad_enabled()
-    is_large = logits.dtype == torch.float32 and logits.numel() >= _WORTHWHILE
-    is_papers = focal.gamma == 2 and (focal.alpha is None or len(focal.alpha) == 1)
-    is_plain = not targets.background and targets.labelled is None
-    return is_large and is_papers and is_plain and not needs_grad
+    is_large_float32 = logits.dtype == torch.float32 and logits.numel() >= _FEWEST_LOGITS
+    has_one_alpha = focal.alpha is None or len(focal.alpha) == 1
+    has_plain_background = not targets.background and targets.labelled is None
+    is_valid = focal.gamma == 2 and has_one_alpha and has_plain_background
+    return is_valid and is_large_float32 and not needs_grad
 
 
 def series_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
@@ -39,25 +43,30 @@ def series_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
     is_easy = is_background & (logits.amax(dim=1) <= _HIGHEST_LOGIT)
     with torch.autocast('cpu', enabled=False):
         power_sums = _power_sums(logits, is_easy)
-    _, alpha = focal.balance(logits)
-    total = alpha[0] * (power_sums * power_sums.new_tensor(_COEFFICIENTS)).sum()
+    _, background_alpha = focal.balance(logits)
+    terms = power_sums * power_sums.new_tensor(_COEFFICIENTS)
+    total = background_alpha[0] * terms.sum()
 
     outer, inner = (~is_easy).nonzero(as_tuple=True)
     if not len(outer):
         return total
-    others = targets.rearranged(lambda values: values[outer, inner, None])
-    return total + blockwise_sum(logits[outer, :, inner, None], others, focal)
+    other_logits = logits[outer, :, inner, None]  # (anchors, classes, 1)
+    other_targets = targets.rearranged(lambda values: values[outer, inner, None])
+    return total + blockwise_sum(other_logits, other_targets, focal)
 
 
 def _power_sums(logits: Tensor, counted: Tensor) -> Tensor:
     """The sums of u^3, u^4, u^5 and u^6 over the (outer, inner) anchors that are `counted`."""
-    shifts = torch.where(counted, 0.0, -math.inf)[:, None]  # Which makes the others' odds 0.
+    # Adding -inf to the logits of an anchor that is not counted makes its odds 0.
+    shifts = torch.where(counted, 0.0, -math.inf)[:, None]  # (outer, 1, inner)
     sums = []
-    for rows, classes in blocks_of(*logits.shape):
+    for rows, classes in blocks_of(logits.shape, _BLOCK_PER_THREAD):
+        # exp(logit) is computed as 2^(logit * log2(e)), which is faster.
         exponents = torch.add(shifts[rows], logits[rows, classes], alpha=math.log2(math.e))
         odds = exponents.exp2_().flatten()
         squares = odds * odds
-        sums += [squares.dot(odds), squares.dot(squares)]
+        sums += [squares.dot(odds), squares.dot(squares)]  # u^3 and u^4
         cubes = odds.mul_(squares)
-        sums += [cubes.dot(squares), cubes.dot(cubes)]
-    return torch.stack(sums).view(-1, len(_COEFFICIENTS)).sum(dim=0)
+        sums += [cubes.dot(squares), cubes.dot(cubes)]  # u^5 and u^6
+    sums_by_block = torch.stack(sums).view(-1, len(_COEFFICIENTS))
+    return sums_by_block.sum(dim=0)

@@ -13,7 +13,7 @@ from retina_plugin.ops.fast.focal_blocks import blockwise_sum
 from retina_plugin.ops.fast.focal_series import series_sum, suits_series
 from retina_plugin.ops.fast.paths import takes_gpu_path
 from retina_plugin.ops.focal import Focal
-from retina_plugin.ops.layout import Levels
+from retina_plugin.ops.layout import Levels, as_rows
 
 SummedLoss = Callable[[Tensor, ClassTargets, Focal], Tensor]
 
@@ -44,17 +44,20 @@ def focal_loss_map_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> T
     anchors = targets.labels.shape[1] // cells
     classes = channels // anchors
 
-    def anchor_by_anchor(values: Tensor) -> Tensor:
+    def as_column(values: Tensor) -> Tensor:
+        """(B, cells * anchors) to (B * cells * anchors, 1)."""
         return values.reshape(-1, 1)
 
-    def shape_by_shape(values: Tensor) -> Tensor:
-        return values.reshape(batch_size, cells, anchors).transpose(1, 2).reshape(-1, cells)
+    def as_planes(values: Tensor) -> Tensor:
+        """(B, cells * anchors) to (B * anchors, cells)."""
+        by_cell = values.reshape(batch_size, cells, anchors)
+        return by_cell.transpose(1, 2).reshape(-1, cells)
 
     if logits.is_contiguous(memory_format=torch.channels_last):
-        rows = logits.permute(0, 2, 3, 1).reshape(-1, classes, 1)
-        return focal_loss_sum(rows, targets.rearranged(anchor_by_anchor), focal)
-    planes = logits.reshape(-1, classes, cells)
-    return focal_loss_sum(planes, targets.rearranged(shape_by_shape), focal)
+        rows = as_rows(logits, classes).unsqueeze(2)  # (B * cells * anchors, classes, 1)
+        return focal_loss_sum(rows, targets.rearranged(as_column), focal)
+    planes = logits.reshape(-1, classes, cells)  # (B * anchors, classes, cells)
+    return focal_loss_sum(planes, targets.rearranged(as_planes), focal)
 
 
 def _needs_reference(logits: Tensor, targets: ClassTargets, focal: Focal) -> bool:
@@ -62,7 +65,8 @@ def _needs_reference(logits: Tensor, targets: ClassTargets, focal: Focal) -> boo
     learns_scores = targets.scores is not None and targets.scores.requires_grad
     return (
         logits.numel() == 0
-        or targets.background > focal.cutoff  # They give that target the background's alpha.
+        # The CPU version assumes that the background's target is at or below the cutoff.
+        or targets.background > focal.cutoff
         or focal.has_tensors
         or targets.weights.requires_grad
         or learns_scores
@@ -77,7 +81,7 @@ def has_kernel(device: torch.device) -> bool:
     For a CUDA device, it warns once if not.
     """
     has_triton = importlib.util.find_spec('triton') is not None
-    if device.type == 'meta':  # It stands for a GPU, and computes nothing.
+    if device.type == 'meta':  # The meta device stands in for a GPU when operations are counted.
         return has_triton
     if device.type != 'cuda':
         return False
@@ -88,7 +92,8 @@ def has_kernel(device: torch.device) -> bool:
         from retina_plugin.ops.fast.focal_triton import kernel_sum
 
         check_against_reference(kernel_sum, device)
-    except Exception as error:  # Or no C compiler, no Python headers, or a card that is too old.
+    except Exception as error:
+        # A wrong result, no C compiler, no Python headers, or a card that is too old.
         _warn_of_plain_torch(f'Triton cannot run here: {error}')
         return False
     return True
@@ -102,7 +107,7 @@ def _warn_of_plain_torch(cause: str) -> None:
 
 
 def check_against_reference(summed_loss: SummedLoss, device: torch.device) -> None:
-    """Raise an ArithmeticError if, on a small input, it is not the CPU's float64 reference."""
+    """Raise an ArithmeticError if `summed_loss` differs from the CPU's float64 reference."""
     found = _trial(summed_loss, device, torch.float32)
     expected = _trial(reference_sum, torch.device('cpu'), torch.float64)
     for name in ('loss', 'gradient'):
@@ -112,18 +117,23 @@ def check_against_reference(summed_loss: SummedLoss, device: torch.device) -> No
 
 def _trial(summed_loss: SummedLoss, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     """The loss and the gradient on one fixed input, with soft targets and several levels."""
-    generator = torch.Generator().manual_seed(0)  # Its own, to keep the run's random stream.
+    # A generator of its own leaves the training run's random numbers as they are.
+    generator = torch.Generator().manual_seed(0)
     outer, classes, inner = 4, 7, 131
     level_count = 5
     with torch.inference_mode(False), torch.enable_grad():
         logits = 4 * torch.randn(outer, classes, inner, generator=generator) - 2
         logits = logits.to(device, dtype).requires_grad_()
-        labels = torch.randint(3 * classes, (outer, inner), generator=generator).clamp(max=classes)
+        labels = torch.randint(3 * classes, (outer, inner), generator=generator)
+        labels = labels.clamp(max=classes)  # Two thirds of the anchors become background.
         weights, scores = torch.rand(2, outer, inner, generator=generator)
         levels = torch.randint(level_count, (outer, inner), generator=generator, dtype=torch.int8)
         targets = ClassTargets(labels, weights, scores, levels=Levels(levels, level_count))
 
-        loss = summed_loss(logits, targets.rearranged(lambda values: values.to(device)), Focal())
+        targets = targets.rearranged(lambda values: values.to(device))
+        # With `quality`, soft targets take the kernel's |y - p| branch and targets of 0 its plain
+        # one, so a single compilation checks both.
+        loss = summed_loss(logits, targets, Focal(quality=True))
         level_weights = torch.arange(1, level_count + 1).to(loss)
         (gradient,) = torch.autograd.grad(loss, logits, level_weights)
     return {'loss': loss.detach(), 'gradient': gradient}

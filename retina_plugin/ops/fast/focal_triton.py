@@ -4,7 +4,8 @@ The forward launch only reads, and the backward launch recomputes and writes the
 already scaled. That moves less memory than storing a gradient and rescaling it, and small fp16
 gradients are rounded only after the loss scale has lifted them.
 
-Triton reads annotations as its own types, so the kernel's other arguments have none.
+Triton gives type annotations its own meaning, so only the kernel's `tl.constexpr` arguments have
+one.
 """
 
 from typing import Any
@@ -23,16 +24,20 @@ _SMALLEST_GAP = tl.constexpr(SMALLEST_GAP)
 
 @triton.jit
 def _anchor_and_class(start, lane, classes, inner):  # type: ignore[no-untyped-def]
-    """Where element `start + lane` of (outer, classes, inner) logits lies.
+    """The anchor and the class of element `start + lane` of (outer, classes, inner) logits.
 
-    Offsets are 64-bit. Dividing the block's start first keeps each lane's divisions 32-bit.
+    An element's index is (outer_index * classes + class) * inner + place, and its anchor's index is
+    outer_index * inner + place. A row is the `inner` elements that share an outer index and class.
+
+    Indices are 64-bit. Dividing the block's start first keeps each lane's divisions 32-bit.
     """
-    first_row = start // inner  # Among the outer * classes rows.
-    past_row_start = (start % inner).to(tl.int32) + lane
-    past_first_class = (first_row % classes).to(tl.int32) + past_row_start // inner
-    outer_index = first_row // classes + past_first_class // classes
-    anchor = outer_index * inner + past_row_start % inner
-    return anchor, past_first_class % classes
+    first_row = start // inner  # The row in which the block starts.
+    offset_from_row_start = (start % inner).to(tl.int32) + lane  # It may run into later rows.
+    rows_ahead = offset_from_row_start // inner
+    place = offset_from_row_start % inner
+    unwrapped_class = (first_row % classes).to(tl.int32) + rows_ahead  # It may exceed `classes`.
+    outer_index = first_row // classes + unwrapped_class // classes
+    return outer_index * inner + place, unwrapped_class % classes
 
 
 @triton.jit
@@ -99,7 +104,7 @@ def focal_kernel(  # type: ignore[no-untyped-def]
     else:
         y = tl.where(label == class_index, 1.0, background)
     is_object = y > cutoff
-    if PER_CLASS:
+    if PER_CLASS:  # Move both pointers to the class's own alpha.
         object_alpha += class_index
         background_alpha += class_index
     alpha_t = tl.where(is_object, tl.load(object_alpha), tl.load(background_alpha))
@@ -131,15 +136,15 @@ def focal_kernel(  # type: ignore[no-untyped-def]
 
 
 def _empty_output(logits: Tensor, loss_grad: Tensor | None, level_count: int, *_: Any) -> Tensor:
-    """Room for the gradient, or with no `loss_grad`, for the (blocks, levels) losses."""
+    """An empty tensor for the gradient, or with no `loss_grad`, for the (blocks, levels) losses."""
     if loss_grad is not None:
         return torch.empty_like(logits)
     blocks = triton.cdiv(logits.numel(), BLOCK)
     return logits.new_empty(blocks, level_count, dtype=torch.float32)
 
 
-# As an operator, the launch is seen by whatever traces or counts a step. An operator takes only
-# tensors and numbers, so `_operator_arguments` unpacks the records for it.
+# The launch is registered as a torch operator, so that tracers and operation counters see it. An
+# operator takes only tensors and numbers, so `_operator_arguments` unpacks the dataclasses for it.
 @torch.library.custom_op('retina_plugin::focal_pass', mutates_args=())
 def _launch(
     logits: Tensor,

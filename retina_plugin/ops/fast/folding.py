@@ -14,6 +14,7 @@ the number of layers.
 import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -39,10 +40,15 @@ def fold(convs: Sequence[nn.Conv2d], norms: Sequence[Any]) -> list[FoldedConv]:
         norms: `BatchNorm2d`s that are affine, keep running statistics and share their `eps`.
     """
     weights = [conv.weight for conv in convs]
-    norm_tensors = [getattr(norm, name) for name in _NORM_TENSORS for norm in norms]
+    norm_tensors = []
+    for name in _NORM_TENSORS:
+        norm_tensors += [getattr(norm, name) for norm in norms]
     count = len(convs)
-    outputs = _Fold.apply(count, norms[0].eps, _compute_dtype(weights[0]), *weights, *norm_tensors)
-    return [FoldedConv(weight, bias) for weight, bias in zip(outputs[:count], outputs[count:])]
+    dtype = _compute_dtype(weights[0])
+    outputs = _Fold.apply(count, norms[0].eps, dtype, *weights, *norm_tensors)
+    folded_weights = outputs[:count]
+    folded_biases = outputs[count:]
+    return [FoldedConv(weight, bias) for weight, bias in zip(folded_weights, folded_biases)]
 
 
 def _compute_dtype(weight: Tensor) -> torch.dtype:
@@ -63,16 +69,18 @@ class _Norms(NamedTuple):
 
 
 def _join_norms(norm_tensors: Sequence[Tensor], eps: float) -> _Norms:
-    gamma, beta, mean, variance = torch.cat(list(norm_tensors)).view(4, -1)
+    """`norm_tensors` holds every layer's gamma, then every beta, every mean and every variance."""
+    joined = torch.cat(list(norm_tensors))
+    gamma, beta, mean, variance = joined.view(4, -1)
     inverse_std = (variance + eps).rsqrt()
     return _Norms(gamma * inverse_std, beta, mean, inverse_std)
 
 
 class _Fold(torch.autograd.Function):
-    """Autograd itself would keep a second copy of the weights until the backward pass.
+    """The fold with a hand-written gradient, as autograd would keep a second copy of the weights.
 
     It takes `count` weights and then the norms' tensors. It gives `count` folded weights and then
-    as many biases.
+    `count` biases. They are separate arguments, because autograd does not look inside a list.
     """
 
     @staticmethod
@@ -86,11 +94,14 @@ class _Fold(torch.autograd.Function):
         ctx.eps = eps
         ctx.norms = norms
 
-        row_scales = norms.scale.index_select(0, _channel_of_each_row(weights))[:, None]
+        channels = _channel_of_each_row(weights)
+        row_scales = norms.scale.index_select(0, channels)[:, None]
         folded_rows = _to_rows(weights, like=weights).mul_(row_scales)
         folded_weights = _from_rows(folded_rows.to(dtype), like=weights)
-        biases = torch.addcmul(norms.beta, norms.mean, norms.scale, value=-1).to(dtype)
-        return *folded_weights, *_split_by_layer(biases, weights)
+        # beta - mean * scale
+        all_biases = torch.addcmul(norms.beta, norms.mean, norms.scale, value=-1)
+        folded_biases = _split_by_layer(all_biases.to(dtype), weights)
+        return tuple(chain(folded_weights, folded_biases))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,7 +109,7 @@ class _Fold(torch.autograd.Function):
         tensors = ctx.saved_tensors
         weights = tensors[:count]
         norms = ctx.norms
-        if torch.is_grad_enabled():  # A second derivative needs their history.
+        if torch.is_grad_enabled():  # A second derivative needs `norms` with an autograd graph.
             norms = _join_norms(tensors[count:], ctx.eps)
         channels = _channel_of_each_row(weights)
         grad_folded_rows = _to_rows(grads[:count], like=weights)
@@ -106,21 +117,21 @@ class _Fold(torch.autograd.Function):
 
         # The scale acts through the folded bias, and through each row of the folded weights.
         zero = constant((0.0,), norms.mean)
+        # -grad_beta * mean, in one operation.
         through_bias = torch.addcmul(zero, grad_beta, norms.mean, value=-1)
-        through_rows = (grad_folded_rows * _to_rows(weights, like=weights)).sum(dim=1)
+        weight_rows = _to_rows(weights, like=weights)
+        through_rows = (grad_folded_rows * weight_rows).sum(dim=1)
         grad_scale = through_bias.index_add(0, channels, through_rows.to(through_bias.dtype))
         grad_gamma = grad_scale * norms.inverse_std
         grad_rows = grad_folded_rows * norms.scale.index_select(0, channels)[:, None]
 
-        for_settings = [None, None, None]  # count, eps and dtype.
-        for_means_and_variances = [None] * (2 * count)
-        return (
-            *for_settings,
-            *_from_rows(grad_rows, like=weights),
-            *_split_by_layer(grad_gamma, weights),
-            *_split_by_layer(grad_beta, weights),
-            *for_means_and_variances,
-        )
+        # One gradient for each argument of `forward`, in order.
+        input_grads: list[Tensor | None] = [None, None, None]  # count, eps and dtype.
+        input_grads += _from_rows(grad_rows, like=weights)
+        input_grads += _split_by_layer(grad_gamma, weights)
+        input_grads += _split_by_layer(grad_beta, weights)
+        input_grads += [None] * (2 * count)  # The means and the variances.
+        return tuple(input_grads)
 
 
 def _split_by_layer(per_channel: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -129,7 +140,8 @@ def _split_by_layer(per_channel: Tensor, weights: Sequence[Tensor]) -> Sequence[
 
 def _row_width(shapes: Sequence[torch.Size]) -> int:
     """The largest number that divides every layer's count of weights for one output channel."""
-    return math.gcd(*(shape[1:].numel() for shape in shapes))
+    weights_per_channel = [shape[1:].numel() for shape in shapes]
+    return math.gcd(*weights_per_channel)
 
 
 def _channel_of_each_row(weights: Sequence[Tensor]) -> Tensor:
@@ -143,7 +155,7 @@ def _channels_for_shapes(shapes: tuple[torch.Size, ...], device: torch.device) -
     width = _row_width(shapes)
     by_layer = []
     first_channel = 0
-    with torch.inference_mode(False):  # Or a later training step could not use the result.
+    with torch.inference_mode(False):  # Training can't use a tensor of inference mode.
         for shape in shapes:
             channels = torch.arange(first_channel, first_channel + shape[0], device=device)
             rows_per_channel = shape[1:].numel() // width
@@ -157,12 +169,12 @@ def _is_channels_last(weight: Tensor) -> bool:
 
 
 def _to_rows(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> Tensor:
-    """(rows, width) the tensors end to end, each in the memory order of its weight in `like`."""
+    """The tensors end to end as (rows, width), each in the memory order of its weight in `like`."""
     width = _row_width([weight.shape for weight in like])
     rows = []
     for tensor, weight in zip(tensors, like):
         if _is_channels_last(weight):
-            tensor = tensor.movedim(1, 3)
+            tensor = tensor.movedim(1, 3)  # (outputs, height, width, inputs)
         rows.append(tensor.reshape(-1, width))
     return torch.cat(rows)
 

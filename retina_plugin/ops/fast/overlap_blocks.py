@@ -1,8 +1,8 @@
-"""One image's `best_overlaps`, in time that follows the boxes' footprint.
+"""One image's `best_overlaps`, computed only for the anchors that are near each box.
 
-Anchors come in grid order, so a run of them covers a small patch of the image. Each run is
-compared only with the boxes that touch its hull. In any other order the result is the same, and
-less work is skipped.
+A run is `RUN_LENGTH` consecutive anchors, and its hull is the rectangle around them. Anchors come
+in grid order, so a hull is a small patch of the image. Each run is compared only with the boxes
+that touch its hull. Anchors in any other order give the same result, but less work is skipped.
 """
 
 import torch
@@ -52,20 +52,23 @@ def block_overlaps(
     anchor_count = best_of_anchor.numel()
     box_count = boxes.shape[1]
 
-    claimed_iou = boxes.new_zeros(box_count).scatter_reduce_(0, pair_box, best_of_pair, 'amax')
+    # A box claims the anchors at which it has its best IoU.
+    claimed_iou = boxes.new_zeros(box_count)
+    claimed_iou.scatter_reduce_(0, pair_box, best_of_pair, 'amax')
     claims_nothing = (claimed_iou <= 0) | (claimed_iou < claim_iou)
-    claimed_iou[claims_nothing] = torch.nan  # No IoU is equal to that.
+    claimed_iou[claims_nothing] = torch.nan  # No IoU is equal to NaN.
 
     # Finding where a maximum lies is slow, so only the pairs that can decide an anchor's box are
     # compared again.
     can_decide = (best_of_pair >= object_iou) | (best_of_pair == claimed_iou[pair_box])
-    best_box = torch.full((anchor_count,), box_count - 1)
+    best_box = torch.full((anchor_count,), box_count - 1)  # 'amin' lowers it to the first best box.
     claimant = torch.full((anchor_count,), NO_BOX)
     first_claimed = torch.full((box_count,), anchor_count)  # Used only without `claim_ties`.
-    for pairs in can_decide.nonzero()[:, 0].split(IOUS_AT_ONCE // RUN_LENGTH):
+    deciding_pairs = can_decide.nonzero()[:, 0]
+    for pairs in deciding_pairs.split(IOUS_AT_ONCE // RUN_LENGTH):
         run = pair_run[pairs]
         box = pair_box[pairs]
-        overlap = iou(boxes[:, box, None], runs.index_select(1, run))
+        overlap = iou(boxes[:, box, None], runs.index_select(1, run))  # (pairs, RUN_LENGTH)
 
         is_best = (overlap == best_of_anchor.index_select(0, run)) & (overlap >= object_iou)
         anchors, their_boxes = _marked_anchors(is_best, run, box)
@@ -95,13 +98,14 @@ def _touching_pairs(hulls: Tensor, boxes: Tensor) -> tuple[Tensor, ...]:
 def _best_ious(
     runs: Tensor, boxes: Tensor, pair_run: Tensor, pair_box: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The best IoU of each anchor, as (runs, RUN_LENGTH), and of each pair."""
+    """Each anchor's best IoU as (runs, RUN_LENGTH), and the best IoU within each run-box pair."""
     best_of_anchor = runs.new_zeros(runs.shape[1:])
     best_of_pair = runs.new_empty(len(pair_run))
 
     touched_runs, pair_counts = pair_run.unique_consecutive(return_counts=True)
     first_pairs = pair_counts.cumsum(0) - pair_counts
-    # Runs with about as many pairs share a batch, in which the shorter lists repeat their last.
+    # Batch together the runs that touch about as many boxes. Within a batch, a run with fewer
+    # pairs than the others is padded by repeating its last pair.
     pair_counts, order = pair_counts.sort(descending=True)
     touched_runs = touched_runs[order]
     first_pairs = first_pairs[order]
@@ -111,9 +115,12 @@ def _best_ious(
         most_pairs = int(pair_counts[start])
         stop = start + max(1, IOUS_AT_ONCE // (most_pairs * RUN_LENGTH))
         run = touched_runs[start:stop]
-        offsets = torch.minimum(torch.arange(most_pairs), pair_counts[start:stop, None] - 1)
+        last_offsets = pair_counts[start:stop, None] - 1
+        offsets = torch.minimum(torch.arange(most_pairs), last_offsets)
         pairs = first_pairs[start:stop, None] + offsets  # (runs, most_pairs)
-        overlap = iou(boxes[:, pair_box[pairs], None], runs.index_select(1, run)[:, :, None])
+        box_columns = boxes[:, pair_box[pairs], None]  # (5, runs, most_pairs, 1)
+        anchor_columns = runs.index_select(1, run)[:, :, None]  # (5, runs, 1, RUN_LENGTH)
+        overlap = iou(box_columns, anchor_columns)
         best_of_anchor[run] = overlap.amax(dim=1)
         best_of_pair[pairs] = overlap.amax(dim=2)
         start = stop

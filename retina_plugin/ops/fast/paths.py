@@ -1,8 +1,8 @@
 """Which of two ways a training step is computed. Both give the same result.
 
-A CPU's time goes on arithmetic, so its path skips the anchors and cells that don't matter. A GPU's
-goes on launching operations and on waiting for answers, so its path takes the whole batch at once,
-in shapes that don't depend on the data.
+A CPU spends its time on arithmetic, so its path skips the anchors and cells that don't matter. A
+GPU spends its time on kernel launches and host syncs, so its path takes the whole batch at once, in
+shapes that don't depend on the data.
 """
 
 from collections.abc import Iterator

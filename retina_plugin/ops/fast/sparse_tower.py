@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# A layer runs dense when more than this share of its cells is needed. Gathering neighbours holds
-# nine copies of a cell, so beyond it the sparse layer stops saving time and costs memory.
+# A layer runs as a normal conv when more than this share of its cells is needed. A sparse layer
+# holds nine copies of each cell, so above this share it saves no time and costs memory.
 CROWDED = 0.25
 
 
@@ -27,6 +27,7 @@ def sparse_tower(
         (B, C_out, H, W) for each level, equal to the dense output on the mask and unspecified
         elsewhere.
     """
+    # Each (C_out, C_in, 3, 3) weight as a (C_out, 3 * 3 * C_in) matrix, in the order of `_patches`.
     matrices = [conv.weight.permute(0, 2, 3, 1).flatten(1) for conv in convs]
     return [_run_level(convs, matrices, x, mask) for x, mask in zip(features, masks)]
 
@@ -48,15 +49,17 @@ def _run_level(
             return x
         x = x.relu_()
 
-    rows = x.permute(0, 2, 3, 1)[needed[dense_layers]]
+    by_cell = x.permute(0, 2, 3, 1)  # (B, H, W, C)
+    rows = by_cell[needed[dense_layers]]  # (needed cells, C)
     for layer in range(dense_layers, len(convs)):
         patches = _patches(rows, needed[layer], needed[layer + 1])
         rows = F.linear(patches, matrices[layer], convs[layer].bias)
         if layer != last_layer:
             rows = rows.relu()
-    output = rows.new_zeros(*mask.shape, rows.shape[1])
+    batch_size, height, width = mask.shape
+    output = rows.new_zeros(batch_size, height, width, rows.shape[1])
     output.index_put_((mask,), rows)
-    return output.permute(0, 3, 1, 2)
+    return output.permute(0, 3, 1, 2)  # (B, C_out, H, W)
 
 
 def _is_crowded(mask: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from mmdet.registry import MODELS
+from mmengine.logging import print_log
 from mmengine.model import BaseModule
 from torch import Tensor, nn
 
@@ -22,8 +23,8 @@ from retina_plugin.models.extra.timm_backbone.transformer import sharpen_attenti
 from retina_plugin.models.extra.timm_backbone.windows import Windows, shortfall
 
 _STRIDES = [8, 16, 32]
-_CELL = _STRIDES[-1]  # Image pixels to a cell of the coarsest map.
-_TOKEN = 16  # Image pixels to a transformer's token, whatever its patch size.
+_CELL = _STRIDES[-1]  # The side in image pixels of a cell of the coarsest map.
+_TOKEN = 16  # The side in image pixels of a transformer's token, whatever its patch size.
 
 
 @MODELS.register_module()
@@ -45,16 +46,17 @@ class TimmBackbone(BaseModule):
         stem_channels: For a transformer, the width of each half of the stride 8 map.
         window: For a transformer, the side in pixels of the images that it trains on. It reads a
             larger image in overlapping windows of that side, as it is less exact at other sizes.
-        reach: With a `window`, read up to this many pixels a side in one piece. Positions are then
-            laid out over that side, and each training image takes a random part of them.
+        reach: With a `window`, the longest side in pixels that is read in one piece. The position
+            embedding is resized to that side, and each training image uses a random crop of it.
         mixed_channels: For a transformer, mix the joined tokens into this many, by a hidden layer.
         options: Further arguments of `timm.create_model`, such as `drop_path_rate`.
         init_cfg: `dict(type='Pretrained', checkpoint='hf://timm/NAME.TAG')`, or a local file.
             DINOv2's weights may also be Meta's own, such as 'hf://facebook/dinov2-small'.
-        mean, std: What those weights were trained with, for values from 0 to 1, if timm can't say.
+        mean, std: The pixel normalisation that the starting weights were trained with, for values
+            from 0 to 1. Needed only where timm does not know it.
 
     Raises:
-        UserError: timm has no such network that can serve, or a setting does not suit it.
+        UserError: timm has no such network, or it lacks these strides, or a setting is invalid.
     """
 
     is_init: bool
@@ -75,7 +77,7 @@ class TimmBackbone(BaseModule):
         mixed_channels: int | None = None,
     ) -> None:
         super().__init__(init_cfg)
-        import timm  # Here, as it takes a second.
+        import timm  # Not at the top of the file, because importing it takes a second.
 
         options = dict(options or {})
         _check_network(name, options)
@@ -93,7 +95,7 @@ class TimmBackbone(BaseModule):
         self._input_is_rgb = True
         self.register_buffer('rescaling', _no_rescaling())
 
-        # timm's Swins can take any size, but for its 'cr' variant.
+        # With this option, timm's Swin transformers take any size. The 'cr' variant lacks it.
         if name.startswith(('swin_', 'swinv2_')) and not name.startswith('swinv2_cr'):
             options.setdefault('strict_img_size', False)
         self.net: Any = timm.create_model(name, num_classes=0, **options)
@@ -101,11 +103,23 @@ class TimmBackbone(BaseModule):
         if self.is_transformer:
             self._adapt_transformer(tapped_blocks, trained_blocks)
             self._add_pyramid_layers(stem_channels, mixed_channels)
+            # Dropping patches would leave holes in the feature maps.
+            unused = {'options.patch_drop_rate': options.get('patch_drop_rate')}
         elif trained_blocks is not None:
             raise UserError(f'trained_blocks is for plain vision transformers, not for {name}.')
         else:
             self._adapt_stages()
             self._fixed_cells = self._fixed_size_in_cells(options)
+            # These are not refused, because a config may inherit them from a transformer's.
+            unused = {
+                'window': window,
+                'reach': reach,
+                'mixed_channels': mixed_channels,
+                'tapped_blocks': list(tapped_blocks or ()) not in ([], [-1]),
+            }
+        for setting, is_set in unused.items():
+            if is_set:
+                print_log(f"The backbone's {setting} has no effect on {name}.", 'current')
 
     def _adapt_stages(self) -> None:
         stages = list(getattr(self.net, 'feature_info', ()))
@@ -118,7 +132,7 @@ class TimmBackbone(BaseModule):
         self.net.prune_intermediate_layers(len(_STRIDES), prune_norm=True)
 
     def _fixed_size_in_cells(self, options: dict[str, Any]) -> tuple[int, int] | None:
-        """The rows and columns of the only size that the network takes. None if it takes any."""
+        """The only input size that the network takes, in cells. None if it takes any size."""
         published = self.net.pretrained_cfg
         if not published.get('fixed_input_size') or not options.get('strict_img_size', True):
             return None
@@ -134,7 +148,8 @@ class TimmBackbone(BaseModule):
             raise UserError(f"tapped_blocks must be among {self.name}'s {depth} blocks.")
         self.tapped = sorted({block % depth for block in tapped_blocks})  # -1 is the last.
         self._tapped_channels = self.net.embed_dim * len(self.tapped)
-        self.net.prune_intermediate_layers(self.tapped)  # Drops the blocks after the last tapped.
+        # This drops the blocks that come after the last tapped block.
+        self.net.prune_intermediate_layers(self.tapped)
 
         if trained_blocks is not None:
             frozen_blocks = max(len(self.net.blocks) - trained_blocks, 0)
@@ -153,6 +168,8 @@ class TimmBackbone(BaseModule):
             self.mix.extend([conv, nn.BatchNorm2d(mixed_channels), nn.GELU()])
             token_channels = mixed_channels
         self.enlarge = nn.ConvTranspose2d(token_channels, stem_channels, 2, stride=2)
+        # A module, not a function, so that `fast/layout.py` can see that it has no padding.
+        self.pool = nn.AvgPool2d(2)
         self.stem = nn.Sequential()
         widths = [3, stem_channels // 4, stem_channels // 2, stem_channels]
         for in_channels, out_channels in pairwise(widths):
@@ -160,8 +177,11 @@ class TimmBackbone(BaseModule):
             self.stem.extend([conv, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True)])
         self.out_channels = [2 * stem_channels, token_channels, token_channels]
 
-    def follow(self, preprocessor: Any) -> None:
-        """Be told, before `init_weights`, what is done to images. ImageNet's way is assumed."""
+    def set_input_normalisation(self, preprocessor: Any) -> None:
+        """Record the preprocessor's mean, std and channel order. Call it before `init_weights`.
+
+        Without this call, images are taken to be RGB with ImageNet's mean and std.
+        """
         mean = getattr(preprocessor, 'mean', 0)
         std = getattr(preprocessor, 'std', 1)
         self._input_normalisation = Normalisation.of(mean, std, white=255)
@@ -169,7 +189,7 @@ class TimmBackbone(BaseModule):
         self._input_is_rgb = getattr(preprocessor, '_channel_conversion', True)
 
     def init_weights(self) -> None:
-        """Load the weights that `init_cfg` names, all of which must be there."""
+        """Load the checkpoint that `init_cfg` names. It must hold every weight of the network."""
         source = (self.init_cfg or {}).get('checkpoint')
         if source and not self.is_init:
             self._load_pretrained(source)
@@ -197,7 +217,7 @@ class TimmBackbone(BaseModule):
         self.net.load_state_dict({key: weights[key] for key in needed})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        """A backbone that was saved without a `rescaling` was trained with none."""
+        """Load a state dict. If it has no `rescaling`, the backbone was trained without one."""
         holds_this_backbone = any(key.startswith(f'{prefix}net.') for key in state)
         if holds_this_backbone:
             state.setdefault(f'{prefix}rescaling', _no_rescaling())
@@ -205,7 +225,8 @@ class TimmBackbone(BaseModule):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """The maps of (B, 3, H, W) images whose sides are multiples of 32."""
-        factors, shifts = self.rescaling[:, :, None, None].to(images.dtype)
+        rescaling = self.rescaling[:, :, None, None].to(images.dtype)  # (2, 3, 1, 1)
+        factors, shifts = rescaling
         images = images * factors + shifts
         if self.is_transformer:
             return self._transformer_maps(images)
@@ -229,7 +250,7 @@ class TimmBackbone(BaseModule):
 
         windows = Windows((rows + added_rows, columns + added_columns), window, images.device)
         crops = windows.cut(padded, per_cell=_CELL)
-        # They have this shape already, but an exported graph has to be told that it is fixed.
+        # The crops have this shape already, but an exported graph must be told that it is fixed.
         crops = crops.reshape(-1, 3, window_rows * _CELL, window_columns * _CELL)
 
         maps = []
@@ -238,13 +259,14 @@ class TimmBackbone(BaseModule):
         ):
             per_cell = _CELL // stride
             joined = windows.join(crop_maps, channels, per_cell)
-            maps.append(joined[..., : rows * per_cell, : columns * per_cell])  # Less the padding.
+            without_padding = joined[..., : rows * per_cell, : columns * per_cell]
+            maps.append(without_padding)
         return tuple(maps)
 
     def _transformer_maps(self, images: Tensor) -> tuple[Tensor, ...]:
         stride_16 = self.mix(self._token_map(images))
         stride_8 = torch.cat([self.stem(images), self.enlarge(stride_16)], dim=1)
-        stride_32 = F.avg_pool2d(stride_16, 2)
+        stride_32 = self.pool(stride_16)
         return stride_8, stride_16, stride_32
 
     def _token_map(self, images: Tensor) -> Tensor:
@@ -260,10 +282,10 @@ class TimmBackbone(BaseModule):
         if self.window is None:
             return tapped_tokens(self.net, patches, self.tapped, reach=None)
 
-        reach = self.reach // _TOKEN if self.reach else None
-        side = reach or self.window // _TOKEN
+        reach_in_tokens = self.reach // _TOKEN if self.reach else None
+        side = reach_in_tokens or self.window // _TOKEN
         windows = Windows((rows, columns), (side, side), patches.device)
-        tokens = tapped_tokens(self.net, windows.cut(patches), self.tapped, reach)
+        tokens = tapped_tokens(self.net, windows.cut(patches), self.tapped, reach_in_tokens)
         return windows.join(tokens, self._tapped_channels)
 
 
@@ -274,7 +296,10 @@ def _no_rescaling() -> Tensor:
 
 
 def _check_network(name: str, options: dict[str, Any]) -> None:
-    """A model file may give both, and must not make timm open a file or a URL."""
+    """Refuse a name or an option that would make timm open a file or a URL.
+
+    Both can come from a model file, which must not be able to cause that.
+    """
     import timm
 
     if not name.isidentifier() or not timm.is_model(name):

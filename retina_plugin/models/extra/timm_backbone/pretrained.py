@@ -31,10 +31,10 @@ class Normalisation(NamedTuple):
 
     @classmethod
     def of(cls, mean: Any, std: Any, white: float = 1) -> 'Normalisation':
-        """From one number or three for each, on a scale from 0 to `white`.
+        """Build one from a `mean` and a `std` of one or three numbers each, from 0 to `white`.
 
         Raises:
-            UserError: They are anything else, or a spread is not above 0.
+            UserError: `mean` or `std` has another form, or a `std` is not above 0.
         """
         problem = f'mean={mean!r} and std={std!r} must be three numbers each, std above 0.'
         try:
@@ -58,19 +58,20 @@ IMAGENET = Normalisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 def _by_channel(values: Any, white: float) -> tuple[float, ...]:
-    """Rounded, so that the same figures on two scales compare equal."""
+    """Three values from 0 to 1. They are rounded, so that 123.675 / 255 equals 0.485."""
     channels = torch.as_tensor(values).double().flatten().expand(3)
     return tuple(round(value / white, 6) for value in channels.tolist())
 
 
 def normalisation_of(name: str, source: str, weights: dict[str, Tensor]) -> Normalisation:
-    """What timm's config says that the weights at `source` were trained with.
+    """The normalisation that the weights at `source` were trained with, by timm's configs.
 
     Args:
-        name: Their architecture.
+        name: The weights' architecture.
 
     Raises:
-        UserError: They have no config, and timm's weights for that architecture differ.
+        UserError: The weights have no config, and timm's published weights for that architecture
+            don't all share one normalisation.
     """
     from timm.models import get_arch_pretrained_cfgs
 
@@ -79,10 +80,12 @@ def normalisation_of(name: str, source: str, weights: dict[str, Tensor]) -> Norm
         for tag, config in get_arch_pretrained_cfgs(name).items()
     }
     tag = PurePath(source).name.removesuffix('.safetensors').removesuffix('.pth')
-    if tag in by_tag and tag != name:  # The architecture's name alone says nothing.
+    # A file that is named after the architecture alone could hold any of its published weights.
+    if tag in by_tag and tag != name:
         return by_tag[tag]
 
-    if not _has_transformers_names(weights):  # Or the config beside them would not be timm's.
+    # Weights from the transformers library have a config beside them that is not in timm's format.
+    if not _has_transformers_names(weights):
         config = settings_beside(source)
         pixels = config.get('pretrained_cfg') or config
         if config.get('architecture') == name and 'mean' in pixels:
@@ -104,7 +107,7 @@ def normalisation_of(name: str, source: str, weights: dict[str, Tensor]) -> Norm
 
 
 def with_timm_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """DINOv2's weights under timm's names, if they have transformers'. Others are unchanged."""
+    """Rename DINOv2's weights from the transformers library's names. Others are unchanged."""
     if not _has_transformers_names(weights):
         return weights
     renamed = {}
@@ -114,8 +117,8 @@ def with_timm_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
             value = weights[name.replace('query', 'value')]
             tensor = torch.cat([tensor, key, value])
         timm_name = name
-        for theirs, timms in _DINOV2_NAMES.items():
-            timm_name = timm_name.replace(theirs, timms)
+        for old_part, new_part in _DINOV2_NAMES.items():
+            timm_name = timm_name.replace(old_part, new_part)
         renamed[timm_name] = tensor
     return renamed
 

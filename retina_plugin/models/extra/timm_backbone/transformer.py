@@ -1,6 +1,6 @@
 """Running timm's plain vision transformer on a map of patches of any size.
 
-timm's own resizing of the position embedding can't be exported for every size, so this is ours.
+timm's own resizing of the position embedding can't be exported for every size, so it is done here.
 """
 
 import math
@@ -20,28 +20,31 @@ def tapped_tokens(net: Any, patches: Tensor, tapped: Sequence[int], reach: int |
     Args:
         net: timm's `VisionTransformer`.
         patches: (B, C, rows, columns), from its patch embedding.
-        reach: The side, in tokens, that positions are laid out over. None fits them to the map.
+        reach: The position embedding is resized to this many tokens a side, and then cropped to
+            the map. With None, it is resized to the map itself.
     """
     rows, columns = patches.shape[2:]
-    tokens = net.patch_embed.norm(patches.flatten(2).transpose(1, 2))
+    tokens = patches.flatten(2).transpose(1, 2)  # (B, rows * columns, C)
+    tokens = net.patch_embed.norm(tokens)
     prefix = _prefix_tokens(net, tokens)
     if net.pos_embed is not None:
         # The embedding starts with the prefix tokens' positions, if they have any.
         prefix_positions = 0 if net.no_embed_class else net.num_prefix_tokens
-        published = net.pos_embed[:, prefix_positions:].transpose(1, 2)
-        published = published.unflatten(2, net.patch_embed.grid_size)
+        embedding = net.pos_embed[:, prefix_positions:].transpose(1, 2)  # (1, C, H * W)
+        embedding = embedding.unflatten(2, net.patch_embed.grid_size)  # (1, C, H, W)
         if reach is None:
-            positions = _fitted_positions(published, rows, columns)
+            positions = _fitted_positions(embedding, rows, columns)
         elif net.training:
-            positions = _random_positions(published, reach, rows, columns, images=len(tokens))
+            positions = _random_positions(embedding, reach, rows, columns, images=len(tokens))
         else:
-            positions = _middle_positions(published, reach, rows, columns)
+            positions = _middle_positions(embedding, reach, rows, columns)
         tokens = tokens + positions
         if prefix_positions:
             prefix = prefix + net.pos_embed[:, :prefix_positions]
 
     prefix = prefix.expand(tokens.shape[0], -1, -1)
-    tokens = net.norm_pre(torch.cat([prefix, tokens], dim=1))
+    tokens = torch.cat([prefix, tokens], dim=1)
+    tokens = net.norm_pre(net.pos_drop(tokens))
     outputs = []
     for index, block in enumerate(net.blocks):
         tokens = block(tokens)
@@ -50,7 +53,7 @@ def tapped_tokens(net: Any, patches: Tensor, tapped: Sequence[int], reach: int |
             outputs.append(net.norm(patch_tokens))
     channels = net.embed_dim * len(tapped)
     joined = torch.cat(outputs, dim=2).reshape(-1, rows, columns, channels)
-    return joined.permute(0, 3, 1, 2)
+    return joined.permute(0, 3, 1, 2)  # (B, rows, columns, channels) to channels first.
 
 
 def _prefix_tokens(net: Any, like: Tensor) -> Tensor:
@@ -62,44 +65,48 @@ def _prefix_tokens(net: Any, like: Tensor) -> Tensor:
     return torch.cat(parts, dim=1)
 
 
-def _fitted_positions(published: Tensor, rows: int, columns: int) -> Tensor:
+def _fitted_positions(embedding: Tensor, rows: int, columns: int) -> Tensor:
     """(1, rows * columns, C): the (1, C, H, W) embedding, stretched over the map."""
-    stretched = F.interpolate(published, (rows, columns), mode='bicubic')
+    stretched = F.interpolate(embedding, (rows, columns), mode='bicubic')
     return stretched.flatten(2).transpose(1, 2)
 
 
 def _random_positions(
-    published: Tensor, reach: int, rows: int, columns: int, images: int
+    embedding: Tensor, reach: int, rows: int, columns: int, images: int
 ) -> Tensor:
-    """(images, rows * columns, C): for each image, a random part of the reach x reach layout."""
-    device = published.device
+    """(images, rows * columns, C): for each image, a random crop of the resized embedding."""
+    device = embedding.device
     tops = torch.randint(reach - rows + 1, (images, 1), device=device)
     lefts = torch.randint(reach - columns + 1, (images, 1), device=device)
     row_indices = tops + torch.arange(rows, device=device)
     column_indices = lefts + torch.arange(columns, device=device)
-    return _positions_at(published, reach, row_indices, column_indices)
+    return _positions_at(embedding, reach, row_indices, column_indices)
 
 
-def _middle_positions(published: Tensor, reach: int, rows: int, columns: int) -> Tensor:
-    """(1, rows * columns, C): the middle of the reach x reach layout."""
-    row_indices = _centred_indices(rows, reach, published.device)
-    column_indices = _centred_indices(columns, reach, published.device)
-    return _positions_at(published, reach, row_indices, column_indices)
+def _middle_positions(embedding: Tensor, reach: int, rows: int, columns: int) -> Tensor:
+    """(1, rows * columns, C): the middle crop of the resized embedding."""
+    row_indices = _centred_indices(rows, reach, embedding.device)
+    column_indices = _centred_indices(columns, reach, embedding.device)
+    return _positions_at(embedding, reach, row_indices, column_indices)
 
 
 def _centred_indices(length: int, reach: int, device: torch.device) -> Tensor:
-    """(1, length): the middle ones of the indices from 0 to reach - 1."""
+    """(1, length): consecutive indices from the middle of the range 0 to reach - 1."""
     indices = torch.arange(length, device=device)[None]
     last_index = indices[:, -1:]  # A tensor, so that an exported graph takes any length.
     spare = reach - 1 - last_index
     return indices + spare.div(2, rounding_mode='trunc')
 
 
-def _positions_at(published: Tensor, reach: int, rows: Tensor, columns: Tensor) -> Tensor:
-    """(B, R * S, C): the reach x reach layout at these (B, R) rows and (B, S) columns."""
-    layout = F.interpolate(published, (reach, reach), mode='bicubic')
-    table = layout[0].flatten(1).T  # (reach * reach, C)
-    cells = rows[:, :, None] * reach + columns[:, None]
+def _positions_at(embedding: Tensor, reach: int, rows: Tensor, columns: Tensor) -> Tensor:
+    """Resize the embedding to reach x reach, and read it at (B, R) rows and (B, S) columns.
+
+    Returns:
+        (B, R * S, C).
+    """
+    resized = F.interpolate(embedding, (reach, reach), mode='bicubic')
+    table = resized[0].flatten(1).T  # (reach * reach, C)
+    cells = rows[:, :, None] * reach + columns[:, None]  # (B, R, S)
     return F.embedding(cells.flatten(1), table)
 
 
@@ -125,7 +132,7 @@ class _QueryScaling(nn.Module):
         self.trained_tokens = trained_tokens
 
     def forward(self, queries: Tensor) -> Tensor:
-        # Counted in a tensor, so that an exported graph takes any number.
+        # The tokens are counted in a tensor, so that an exported graph takes any number of them.
         tokens = torch.ones(queries.shape[2], device=queries.device).sum()
         factor = (tokens.log() / math.log(self.trained_tokens)).sqrt()
         return queries * factor

@@ -15,8 +15,8 @@ class Windows:
     side of a cell.
 
     Args:
-        grid: Its rows and columns.
-        window: A window's rows and columns. Where the grid has fewer, a window has the grid's.
+        grid: The grid's rows and columns.
+        window: A window's rows and columns. A window is never larger than the grid.
     """
 
     def __init__(
@@ -50,12 +50,14 @@ class Windows:
         windows_down = window_rows.shape[0]
         windows_across = window_columns.shape[0]
 
-        windows = windows.reshape(-1, windows_down, windows_across, *windows.shape[1:])
+        _, window_channels, height, width = windows.shape
+        windows = windows.reshape(-1, windows_down, windows_across, window_channels, height, width)
         side_by_side = windows.permute(0, 3, 1, 4, 2, 5)  # (B, C, down, h, across, w)
-        side_by_side = side_by_side.reshape(
-            -1, channels, row_weights.shape[1], column_weights.shape[1]
-        )
-        return row_weights.to(windows.dtype) @ side_by_side @ column_weights.to(windows.dtype).T
+        total_height = row_weights.shape[1]  # down * h
+        total_width = column_weights.shape[1]  # across * w
+        side_by_side = side_by_side.reshape(-1, channels, total_height, total_width)
+        rows_blended = row_weights.to(windows.dtype) @ side_by_side  # (B, C, H, across * w)
+        return rows_blended @ column_weights.to(windows.dtype).T
 
 
 def shortfall(length: int, wanted: int) -> int:
@@ -70,8 +72,10 @@ def _cells_by_window(cells: Tensor, side: int) -> Tensor:
     last_window = cells[-side:]
     last_start = last_window[:1]
 
-    # The fewest steps that lead to the last start, if none is over three quarters of a window.
+    # Windows must overlap by a quarter, so a step is at most three quarters of a window.
     longest_step = max(side * 3 // 4, 1)
+    # This slice's length is ceil((len(cells) - side) / longest_step): the fewest steps that lead
+    # to the last window. It is 0 if one window covers the axis.
     steps = cells[:-side:longest_step].shape[0]
 
     # The windows are numbered from 0 to `steps`, and spread evenly.
@@ -98,7 +102,7 @@ def _blending(positions: Tensor, by_window: Tensor) -> Tensor:
         by_window: (windows, side), the positions that each window covers.
     """
     offsets = by_window[0]  # The first window starts at 0.
-    side = offsets[-1:] + 1
+    side = offsets[-1:] + 1  # The window's length, as a tensor.
     distance_to_edge = torch.minimum(offsets + 1, side - offsets)
     weight_by_offset = distance_to_edge.float().square()
 
