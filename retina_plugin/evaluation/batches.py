@@ -41,7 +41,7 @@ class ShapeSampler(DefaultSampler):
 
 def scoring_loader(stock: DataLoader) -> DataLoader:
     """A loader like `stock` that can be sorted by shape. One of a user's own kind stays."""
-    sampler = stock.sampler
+    sampler: Any = stock.sampler
     if type(stock) is not DataLoader or type(sampler) is not DefaultSampler:
         return stock
     can_sort = hasattr(stock.dataset, 'get_data_info') and not stock.drop_last

@@ -87,7 +87,7 @@ class RetinaDataset(BaseDetDataset):
 
     def read(self) -> tuple[DataSet, str]:
         """The data behind this, and the name of the split that it serves."""
-        options = dict(self.options.given(), hold_out=self.hold_out)
+        options: dict[str, Any] = dict(self.options.given(), hold_out=self.hold_out)
         usual = 'val' if self.test_mode else 'train'
         if self.split or not self.ann_file:
             return load_data(self._paths, **options), self.split or usual
