@@ -32,7 +32,7 @@ def suits_series(logits: Tensor, targets: ClassTargets, focal: Focal) -> bool:
     is_large_float32 = logits.dtype == torch.float32 and logits.numel() >= _FEWEST_LOGITS
     has_one_alpha = focal.alpha is None or len(focal.alpha) == 1
     has_plain_background = not targets.background and targets.labelled is None
-    is_valid = focal.gamma == 2 and has_one_alpha and has_plain_background
+    is_valid = bool(focal.gamma == 2) and has_one_alpha and has_plain_background
     return is_valid and is_large_float32 and not needs_grad
 
 
