@@ -52,7 +52,15 @@ def test_slurm_scores_an_odd_number_of_images_as_one_process_does(project, unbro
     scontrol.write_text('#!/bin/sh\n[ "$3" = "node[1-2]" ] && printf "127.0.0.1\\nnode2\\n"\n')
     scontrol.chmod(0o755)
     argv = project.argv(
-        'test', tmp_path, unbroken[0] / 'model.pth', '--split', 'val', '--launcher', 'slurm'
+        'test',
+        tmp_path,
+        unbroken[0] / 'model.pth',
+        '--split',
+        'val',
+        '--launcher',
+        'slurm',
+        '--batch-size',
+        2,
     )
     statuses, outputs = run_ranks(
         argv,
