@@ -7,6 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _UNKNOWN_KEY = re.compile(r"(\w+)\.__init__\(\) got an unexpected keyword argument ('.*?')")
+# CUDA, cuDNN and cuBLAS take memory apart from torch's allocator, and fail with a RuntimeError.
+# The last is what torch raises when none of a convolution's algorithms has room for its workspace.
+_FULL_CARD = re.compile(r'CUDA.*out of memory|_ALLOC(ATION)?_FAILED|unable to find an engine')
 
 
 class UserError(ValueError):
@@ -25,6 +28,13 @@ def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the name that was probably meant, or '' if none is close."""
     close = difflib.get_close_matches(word, sorted(known), n=1)
     return f' Did you mean {close[0]!r}?' if close else ''
+
+
+def may_be_out_of_memory(error: BaseException) -> bool:
+    """Whether a GPU raises this when it is full, so that a smaller batch is worth trying."""
+    if type(error).__name__ == 'OutOfMemoryError':
+        return True
+    return isinstance(error, RuntimeError) and bool(_FULL_CARD.search(str(error)))
 
 
 @contextmanager

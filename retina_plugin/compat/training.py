@@ -1,6 +1,7 @@
 """Fault: resuming and saving a run take state and methods that MMEngine and torch keep private."""
 
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from mmengine.runner.loops import _update_losses
 from torch import Tensor, nn
 
 _WORTHWHILE = 1.3  # Casting back and forth costs time too.
+# Among recent cards: the GTX 16 series, the MX450 and MX550, and the T400 to T2000.
+_NO_TENSOR_CORES = re.compile(r'GTX|\bMX\d|\bT\d{3,4}\b')
 
 
 def move_to(loop: Any, *, epoch: int | None = None, step: int | None = None) -> None:
@@ -102,9 +105,10 @@ def fastest_precision(device_type: str) -> str:
     """The name of the dtype that trains fastest there."""
     if is_bfloat16_faster(device_type):
         return 'bfloat16'
-    # From the V100 on, cards have tensor cores for float16. The GTX 16 series has none.
+    # From the V100 on, most cards have tensor cores for float16.
     is_recent = device_type == 'cuda' and torch.cuda.get_device_capability() >= (7, 0)
-    return 'float16' if is_recent and 'GTX' not in torch.cuda.get_device_name() else 'float32'
+    has_tensor_cores = is_recent and not _NO_TENSOR_CORES.search(torch.cuda.get_device_name())
+    return 'float16' if has_tensor_cores else 'float32'
 
 
 @cache

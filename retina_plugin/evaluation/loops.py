@@ -17,6 +17,7 @@ from mmengine.runner import BaseLoop, TestLoop, ValLoop, autocast
 
 from retina_plugin.compat.training import without_losses
 from retina_plugin.config.input import input_of
+from retina_plugin.errors import may_be_out_of_memory
 from retina_plugin.evaluation.batches import (
     Batch,
     ShapeSampler,
@@ -171,8 +172,8 @@ class _Unpadded(BaseLoop):
             part = part_of(batch, slice(done, done + self._part_length(batch)))
             try:
                 outputs = step(part)
-            except torch.cuda.OutOfMemoryError:
-                if length_of(part) == 1:
+            except RuntimeError as error:
+                if length_of(part) == 1 or not may_be_out_of_memory(error):
                     raise
                 self._most_that_fit = length_of(part) // 2
                 print_log(f'Out of memory: scoring {self._most_that_fit} at a time.', 'current')

@@ -1,23 +1,28 @@
 """The precision, batch and workers that a run gets on a card, tried with stand-ins."""
 
+import json
 import math
 import os
 from unittest import mock
 
 import pytest
 import torch
-from helpers.cards import StandInCard, main_on_unlike_cards, using
-from helpers.engine import Mishap, assert_same_state, mishap, read, run_ranks
+from helpers.cards import FULL_CARD, StandInCard, main_on_unlike_cards, using
+from helpers.engine import Mishap, assert_same_state, mishap, read, run_ranks, write_coco
 from mmdet.models import FPN
-from mmengine import Config
+from mmengine import Config, MessageHub
+from PIL import Image
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import retina_plugin as rp
 from retina_plugin.commands.cli import parse
 from retina_plugin.commands.records.train import Train
 from retina_plugin.commands.train import build_config
 from retina_plugin.config.catalog import load_config
-from retina_plugin.config.largest_shape import largest_shape
+from retina_plugin.config.longest_side import longest_side
+from retina_plugin.engine.checkpoints.settings import saved_settings
 from retina_plugin.engine.fitting import workers
+from retina_plugin.engine.fitting.card import Card
 from retina_plugin.engine.optim import precision_of
 from retina_plugin.errors import UserError
 
@@ -75,9 +80,95 @@ def test_the_main_config_is_tried_at_its_largest_shape_and_then_trains(project, 
             image_size=200,
             cfg_options=settings,
         )
-    assert {shape[2:] for shape in card.tried} == {(128, 224)}  # 120 x 200, padded.
+    assert {shape[2:] for shape in card.tried} == {(224, 224)}  # 200, padded.
     assert run.metrics['step'] == 2 and 'coco/bbox_mAP' in run.metrics
     assert read(tmp_path / 'epoch_1.pth')['optimizer']['loss_scaler']
+
+
+def test_no_batch_is_larger_than_the_one_that_was_tried(project, tmp_path):
+    """An epoch's last batch holds the upright and the wide images that are left over."""
+    data = write_coco(tmp_path / 'data', dict(train=4, val=1))
+    labels = data / 'annotations/instances_train.json'
+    content = json.loads(labels.read_text())
+    for image, size in zip(content['images'], [(96, 192), (192, 96)] * 2):
+        path = data / 'train' / image['file_name']
+        Image.open(path).crop((0, 0, *size)).save(path)
+        image['width'], image['height'] = size
+    labels.write_text(json.dumps(content))
+    pixels = []
+
+    def note_pixels(module, given):
+        if type(module).__name__.endswith('ResNet'):
+            pixels.append(given[0].numel())
+
+    oblong = 'train_dataloader.dataset.pipeline.2.scale=[(128,64),(128,64)]'
+    with using(StandInCard()), register_module_forward_pre_hook(note_pixels):
+        status = project.train(
+            tmp_path / 'work', '--no-amp', *ONE_EPOCH, ANY_STEPS, oblong, data=data
+        )
+    tried, trained = pixels
+    assert status == 0
+    assert tried == trained == 4 * 3 * 128 * 128
+
+
+@pytest.mark.parametrize('error', FULL_CARD[1:])
+def test_a_library_that_finds_the_card_full_only_lowers_the_batch(project, tmp_path, error):
+    with using(StandInCard(images=3, error=error)):
+        assert project.train(tmp_path, '--no-amp', *ONE_EPOCH, ANY_STEPS) == 0
+    assert batch_trained() == 3
+
+
+def test_a_model_that_only_runs_among_its_hooks_trains_as_written(project, tmp_path, capsys):
+    def fades_in(level):
+        return level * min(1, (MessageHub.get_current_instance().get_info('iter') + 1) / 10)
+
+    with using(StandInCard()), with_neck_changed(fades_in):
+        assert project.train(tmp_path, *ONE_EPOCH, ANY_STEPS) == 0
+    assert (batch_trained(), dtype_trained()) == (2, torch.float32)
+    assert 'The batch stays at 2, as a trial step raised TypeError' in capsys.readouterr().out
+
+
+def test_cudnn_searches_for_algorithms_in_the_run_but_not_in_a_trial(project, tmp_path):
+    searches = []
+
+    def note_search(level):
+        searches.append(torch.backends.cudnn.benchmark)
+        return level
+
+    options = ('--no-amp', *ONE_EPOCH, ANY_STEPS, 'env_cfg.cudnn_benchmark=True')
+    with using(StandInCard()), with_neck_changed(note_search):
+        assert project.train(tmp_path, *options) == 0
+    assert (searches[0], searches[-1]) == (False, True)
+
+
+@pytest.mark.gpu
+def test_on_a_card_the_main_config_trains_in_its_own_choices_and_resumes(project, tmp_path):
+    settings = {'model.backbone.init_cfg': None, 'auto_batch.steps': 1}
+    run = rp.train(MAIN, data=project.data, work_dir=tmp_path, epochs=2, cfg_options=settings)
+    assert math.isfinite(run.metrics['val_loss'])
+    rp.train(MAIN, work_dir=tmp_path, epochs=3, resume=True)
+    first = saved_settings(read(tmp_path / 'epoch_2.pth'))
+    resumed = saved_settings(read(tmp_path / 'epoch_3.pth'))
+    expected = 'float16' if Card().has_tensor_cores else 'float32'
+    assert (
+        precision_of(first['optim_wrapper']) == precision_of(resumed['optim_wrapper']) == expected
+    )
+    assert first['train_dataloader']['batch_size'] == resumed['train_dataloader']['batch_size'] > 1
+
+
+@pytest.mark.gpu
+def test_on_a_card_that_really_runs_out_the_chosen_batch_trains(project, tmp_path):
+    limit = 3 * 2**30
+    settings = {'model.backbone.init_cfg': None, 'auto_batch.steps': 1}
+    Card().tidy()
+    _, total = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))
+    try:
+        with mock.patch.object(Card, 'usable_memory', return_value=limit):
+            rp.train(MAIN, data=project.data, work_dir=tmp_path, epochs=3, cfg_options=settings)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert saved_settings(read(tmp_path / 'epoch_3.pth'))['train_dataloader']['batch_size'] < 16
 
 
 @pytest.mark.parametrize(
@@ -224,20 +315,19 @@ def test_no_amp_gives_float32_on_any_card(name, keyword):
 
 
 @pytest.mark.parametrize(
-    ('name', 'flags', 'shape'),
+    ('name', 'flags', 'side'),
     [
-        (MAIN, (), (800, 1333)),
-        (MAIN, ('--image-size', 400), (240, 400)),
-        (MAIN, ('--augment', 'aerial'), (1333, 1333)),
-        (MAIN, ('--cfg-options', 'train_dataloader.batch_sampler=None'), (1333, 1333)),
+        (MAIN, (), 1333),
+        (MAIN, ('--image-size', 400), 400),
+        (MAIN, ('--augment', 'aerial'), 1333),
         (MAIN, ('--cfg-options', 'train_dataloader.dataset.pipeline.3.type=Expand'), None),
-        ('mmdet::retinanet/retinanet_r50_fpn_ms-640-800-3x_coco.py', (), (800, 1333)),
-        ('mmdet::retinanet/retinanet_r50_fpn_8xb8-amp-lsj-200e_coco.py', (), (1024, 1024)),
+        ('mmdet::retinanet/retinanet_r50_fpn_ms-640-800-3x_coco.py', (), 1333),
+        ('mmdet::retinanet/retinanet_r50_fpn_8xb8-amp-lsj-200e_coco.py', (), 1024),
         ('mmdet::yolox/yolox_s_8xb8-300e_coco.py', (), None),
     ],
 )
-def test_the_largest_shape_is_read_from_the_pipeline(name, flags, shape):
-    assert largest_shape(config(name, *flags) if flags else load_config(name)) == shape
+def test_the_longest_side_is_read_from_the_pipeline(name, flags, side):
+    assert longest_side(config(name, *flags) if flags else load_config(name)) == side
 
 
 @pytest.mark.parametrize(

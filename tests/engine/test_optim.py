@@ -118,6 +118,8 @@ def test_clipping_gives_stocks_step_and_logs_stocks_norm(clip):
         ('Tesla V100-SXM2-16GB', (7, 0), 'float16'),
         ('NVIDIA A100', (8, 0), 'bfloat16'),
         ('NVIDIA GeForce GTX 1660', (7, 5), 'float32'),
+        ('Quadro T1000', (7, 5), 'float32'),
+        ('NVIDIA GeForce MX450', (7, 5), 'float32'),
         ('Tesla P100', (6, 0), 'float32'),
     ],
 )

@@ -3,6 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from helpers.cards import FULL_CARD
 from mmdet.evaluation import DumpDetResults
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
@@ -127,10 +128,11 @@ def test_ranks_share_the_sorted_images_and_repeats_come_last(monkeypatch):
     assert gathered[:7] == sampler.order == [6, 2, 0, 4, 3, 1, 5]
 
 
-def test_a_card_with_little_memory_gets_smaller_batches(model):
+@pytest.mark.parametrize('error', FULL_CARD)
+def test_a_card_with_little_memory_gets_smaller_batches(model, error):
     def run_out(module, given):
         if len(given[0]) > 2:
-            raise torch.cuda.OutOfMemoryError
+            raise error
 
     wanted, alone, _ = validate(model, 1)
     model.backbone.register_forward_pre_hook(run_out)

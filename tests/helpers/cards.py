@@ -8,6 +8,13 @@ import torch
 from retina_plugin.commands.cli import main
 from retina_plugin.engine.fitting.card import Card
 
+FULL_CARD = (
+    torch.OutOfMemoryError('The stand-in is full.'),
+    RuntimeError('GET was unable to find an engine to execute this computation'),
+    RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`'),
+    RuntimeError('CUDA error: out of memory'),
+)
+
 
 class StandInCard(Card):
     """A card with as much memory as a test asks for.
@@ -15,6 +22,7 @@ class StandInCard(Card):
     Args:
         images: How many images a step has room for, whatever their size.
         spills: It never runs out, as Windows' driver does not, and only reports a higher peak.
+        error: What it raises when it is full.
     """
 
     device = 'cpu'
@@ -22,7 +30,8 @@ class StandInCard(Card):
     fastest_precision = 'bfloat16'
     _IMAGE = 2**30
 
-    def __init__(self, images=64, tensor_cores=True, spills=False):
+    def __init__(self, images=64, tensor_cores=True, spills=False, error=FULL_CARD[0]):
+        self.error = error
         self.images = images
         self.spills = spills
         self.tried = []  # The shape of each batch.
@@ -37,7 +46,7 @@ class StandInCard(Card):
             if type(module).__name__.endswith('ResNet'):
                 self.tried.append(tuple(given[0].shape))
                 if len(given[0]) > self.images and not self.spills:
-                    raise torch.OutOfMemoryError('The stand-in is full.')
+                    raise self.error
 
         with torch.nn.modules.module.register_module_forward_pre_hook(note_batch):
             work()

@@ -8,10 +8,10 @@ from mmengine import Config, dist
 from torch import nn
 
 from retina_plugin.config import flags
-from retina_plugin.config.largest_shape import largest_shape
+from retina_plugin.config.longest_side import longest_side
 from retina_plugin.config.lookup import type_name
 from retina_plugin.engine.fitting.card import Card
-from retina_plugin.engine.fitting.trial import Sample, Trial, worst_case
+from retina_plugin.engine.fitting.trial import Sample, Trial, TrialFailed, worst_case
 from retina_plugin.engine.optim import precision_of
 from retina_plugin.errors import UserError
 from retina_plugin.messages import counted
@@ -118,9 +118,9 @@ def _choose_precision(cfg: Config, trial: Trial, samples: Sequence[Sample]) -> t
     objection = None
     if not card.has_tensor_cores:
         objection = f'{card.name} has no tensor cores'
-    elif precision == 'float16' and (problem := trial.float16_problem(samples)):
-        objection = f'float16 differs from it on a first batch: {problem}'
-    ranks = dist.all_gather_object((precision, objection))
+    elif precision == 'float16':
+        objection = _objection_to_float16(trial, samples)
+    ranks = _from_all_ranks((precision, objection), card)
     for _, objection_there in ranks:
         if objection_there:
             return 'float32', f'Training in float32, as {objection_there}.'
@@ -129,14 +129,26 @@ def _choose_precision(cfg: Config, trial: Trial, samples: Sequence[Sample]) -> t
     return precision, f'Training in {precision}. --no-amp trains in float32.'
 
 
+def _objection_to_float16(trial: Trial, samples: Sequence[Sample]) -> str | None:
+    try:
+        problem = trial.float16_problem(samples)
+    except TrialFailed as failure:
+        return str(failure)
+    return problem and f'float16 differs from it on a first batch: {problem}'
+
+
+def _from_all_ranks(finding: Any, card: Card) -> list[Any]:
+    card.tidy()  # NCCL needs memory of its own, and torch's cache may hold all that there is.
+    return dist.all_gather_object(finding)
+
+
 def _choose_batch(
     cfg: Config, trial: Trial, samples: Sequence[Sample], precision: str, images: int
 ) -> tuple[int, str]:
     written = cfg.train_dataloader.batch_size
-    shape = largest_shape(cfg)
-    if shape is None:
-        why = 'the training pipeline does not show how large an image can be'
-        return written, f'The batch stays at {written}, as {why}. --batch-size sets another.'
+    side = longest_side(cfg)
+    if side is None:
+        return _as_written(written, 'the training pipeline does not show how large an image can be')
 
     rule = AutoBatch.of(cfg)
     batches_a_step = dist.get_world_size() * cfg.optim_wrapper.get('accumulative_counts', 1)
@@ -150,9 +162,21 @@ def _choose_batch(
             most = for_enough_steps
             why = f'more would leave this run under {rule.steps:,} steps'
 
-    fitting_here = trial.largest_batch(worst_case(samples, shape), precision, most, rule.memory)
-    fitting = min(dist.all_gather_object(fitting_here))
+    found: int | str  # The batch that fits here, or why that is not known.
+    try:
+        found = trial.largest_batch(worst_case(samples, side), precision, most, rule.memory)
+    except TrialFailed as failure:
+        found = str(failure)
+    ranks = _from_all_ranks(found, trial.card)
+    for found_there in ranks:
+        if isinstance(found_there, str):
+            return _as_written(written, found_there)
+    fitting = min(ranks)
     if fitting < most:
-        why = f'no more of {shape[1]} x {shape[0]} px fit on the card'
+        why = f'no more of {side} x {side} px fit on the card'
     chosen = counted(fitting, 'image')
     return fitting, f'Each process takes {chosen} a step, as {why}. --batch-size sets another.'
+
+
+def _as_written(written: int, why: str) -> tuple[int, str]:
+    return written, f'The batch stays at {written}, as {why}. --batch-size sets another.'
