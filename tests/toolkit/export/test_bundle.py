@@ -61,8 +61,9 @@ def bundle(tmp_path_factory, model):
         ({}, {}),
         (dict(tile=64), {}),
         (dict(views=[dict(zoom=0.5, tile=96, limit=20)]), dict(no_nms=True)),
+        (dict(views=[dict(zoom=2, tile=96, limit=20)]), {}),
     ],
-    ids=['whole', 'tiles', 'views and no nms'],
+    ids=['whole', 'tiles', 'a coarser view and no nms', 'a finer view'],
 )
 def test_it_writes_the_file_that_predict_writes(tmp_path, images, given, options):
     model = save_lively_model(tmp_path / 'model.pth', stock_config({'model_input': given}))
