@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 import retina_plugin as rp
 from retina_plugin.commands.cli import parse
 from retina_plugin.commands.records.train import Train
+from retina_plugin.commands.resuming import with_kept_flags
 from retina_plugin.commands.train import build_config
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.longest_side import longest_side
@@ -262,6 +263,16 @@ def test_a_run_that_recorded_no_flags_keeps_them_too(project, unbroken, tmp_path
     with using(StandInCard()):
         assert project.train(tmp_path, '--resume', ANY_STEPS) == 0
     assert_same_state(tmp_path / 'epoch_3.pth', unbroken[0] / 'epoch_3.pth')
+
+
+def test_such_a_run_keeps_a_type_that_it_chose(project, tmp_path):
+    assert project.train(tmp_path, '--amp', 'optim_wrapper.dtype=bfloat16', *ONE_EPOCH) == 0
+    checkpoint = read(tmp_path / 'epoch_1.pth')
+    del checkpoint['meta']['flags'], checkpoint['meta']['extensions']
+    resumed, _ = with_kept_flags(Train(str(project.config), resume=True), checkpoint)
+    assert precision_of(build_config(resumed).optim_wrapper, 'cuda') == 'bfloat16'
+    resumed, _ = with_kept_flags(Train(str(project.config), resume=True, no_amp=True), checkpoint)
+    assert precision_of(build_config(resumed).optim_wrapper, 'cuda') == 'float32'
 
 
 def test_ranks_agree_on_what_the_weakest_card_can_do(project, tmp_path):

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -117,3 +118,13 @@ def test_the_kernels_check_covers_the_weighting_of_soft_targets():
 
     with pytest.raises(ArithmeticError, match='loss is wrong'):
         focal_sum.check_against_reference(ignores_quality, torch.device('cpu'))
+
+
+def test_a_card_that_is_full_for_a_moment_does_not_lose_the_kernel(monkeypatch):
+    pytest.importorskip('triton')
+    check = mock.Mock(side_effect=[torch.OutOfMemoryError(), None])
+    monkeypatch.setattr(focal_sum, 'check_against_reference', check)
+    card = torch.device('cuda', 98)
+    with pytest.raises(torch.OutOfMemoryError):
+        focal_sum.has_kernel(card)
+    assert focal_sum.has_kernel(card)

@@ -32,9 +32,11 @@ def saved_flags(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     loader = settings.get('train_dataloader') or {}
     views = [step for step in dicts_in(loader) if type_name(step) == 'RandomView']
     wrapper = settings.get('optim_wrapper') or {}
+    dtype = wrapper.get('dtype')
     shown = dict(
         batch_size=loader.get('batch_size'),
-        amp='Amp' in type_name(wrapper) and wrapper.get('dtype') != 'auto',
+        amp='Amp' in type_name(wrapper) and dtype != 'auto',
+        cfg_options=dtype not in (None, 'auto') and {'optim_wrapper.dtype': dtype},
         augment=views and views[0].get('augment'),
     )
     return {name: value for name, value in shown.items() if value}

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from retina_plugin.errors import may_be_out_of_memory
 from retina_plugin.ops.class_targets import ClassTargets, reference_sum
 from retina_plugin.ops.fast.focal_blocks import blockwise_sum
 from retina_plugin.ops.fast.focal_series import series_sum, suits_series
@@ -93,6 +94,8 @@ def has_kernel(device: torch.device) -> bool:
 
         check_against_reference(kernel_sum, device)
     except Exception as error:
+        if may_be_out_of_memory(error):  # As while batches are tried. It must not be cached.
+            raise
         # A wrong result, no C compiler, no Python headers, or a card that is too old.
         _warn_of_plain_torch(f'Triton cannot run here: {error}')
         return False
