@@ -40,9 +40,9 @@ class PriorRetinaHead(FastHead):
         prior_prob: What a fresh head scores: a number, one for each class, None for no prior, or
             'data' to count it on the training data. With `test_cfg.score_thr='prior'`, the score
             threshold is the sum of the classes' priors.
-        label_smoothing: Moves each target y to y * (1 - s) + s / 2.
+        label_smoothing: A value s moves each target y to y * (1 - s) + s / 2.
         soft_target: An object anchor's target is the IoU of its box with the predicted box
-            ('iou') or with the anchor ('anchor_iou'), in place of 1. With the assigner's
+            ('iou') or with the anchor ('anchor_iou'), instead of 1. With the assigner's
             `aligned_topk`, 'iou' is the match's quality, which also weighs the box loss.
         padding: Which anchors are ignored as padding. 'pad_shape' ignores those beyond the image's
             padded shape, and 'center' those whose centre is outside the image.
@@ -98,7 +98,7 @@ class PriorRetinaHead(FastHead):
         """Store the prior that `init_weights` will write, and check the settings against it."""
         self.prior_prob = prior_prob
         check_settings(self)
-        self.refuse_clashes()
+        self.check_settings_work_with_overrides()
         if prior_prob != prior.COUNTED:
             self.settle_score_thr()
 
@@ -107,7 +107,7 @@ class PriorRetinaHead(FastHead):
         return prior.prior_bias(self.prior_prob, self.num_classes)
 
     def settle_score_thr(self) -> None:
-        """Put a number in place of `test_cfg.score_thr='prior'`."""
+        """Replace `test_cfg.score_thr='prior'` with a number."""
         if self.test_cfg and self.test_cfg.get('score_thr') == prior.FROM_PRIOR:
             score_thr = prior.score_floor(self.prior_prob, self.num_classes)
             self.test_cfg = ConfigDict(self.test_cfg, score_thr=score_thr)

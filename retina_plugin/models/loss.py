@@ -62,7 +62,8 @@ class CutoffFocalLoss(nn.Module):
         self.activated = activated
         self.one_pass = one_pass
         self.quality = quality
-        self.quality_by_default = False  # Stands in for `quality=None`. See `quality_by_default`.
+        # Decides `quality` where that is None. The context `quality_by_default` below sets it.
+        self.head_passes_soft_targets = False
         checks.check_settings(self)
 
     def forward(
@@ -81,7 +82,7 @@ class CutoffFocalLoss(nn.Module):
                 pair of (N,) labels and (N,) scores as in `QualityFocalLoss`. For a pair, each
                 row's losses are summed over its classes before the reduction.
             weight: (N,), (N, 1), (N, C) or (N * C,).
-            avg_factor: Divides the sum, in place of the number of elements.
+            avg_factor: Divides the sum, instead of the number of elements.
         """
         reduction = checks.checked_reduction(reduction_override or self.reduction)
         weight = checks.checked_weight(weight, pred)
@@ -109,7 +110,7 @@ class CutoffFocalLoss(nn.Module):
 
     def settings(self, classes: int) -> Focal:
         """The settings as they are now, since a hook may change them during training."""
-        quality = self.quality_by_default if self.quality is None else self.quality
+        quality = self.head_passes_soft_targets if self.quality is None else self.quality
         return Focal(self.gamma, checks.checked_alpha(self.alpha, classes), self.cutoff, quality)
 
     def extra_repr(self) -> str:
@@ -124,12 +125,12 @@ def quality_by_default(loss: nn.Module) -> Iterator[None]:
     """
     focal_losses = [module for module in loss.modules() if isinstance(module, CutoffFocalLoss)]
     for module in focal_losses:
-        module.quality_by_default = True
+        module.head_passes_soft_targets = True
     try:
         yield
     finally:
         for module in focal_losses:
-            module.quality_by_default = False
+            module.head_passes_soft_targets = False
 
 
 def _weighted_loss(logits: Tensor, targets: Tensor, weight: Tensor | None, focal: Focal) -> Tensor:
@@ -138,14 +139,15 @@ def _weighted_loss(logits: Tensor, targets: Tensor, weight: Tensor | None, focal
 
 
 def _is_weighted_by_row(logits: Tensor, weight: Tensor | None) -> bool:
-    return logits.dim() == 2 and (weight is None or weight.shape[-1] == 1)
+    has_one_weight_per_row = weight is None or weight.shape[-1] == 1
+    return logits.dim() == 2 and has_one_weight_per_row
 
 
 def _summed_in_one_pass(
     logits: Tensor, labels: Tensor, weight: Tensor | None, focal: Focal
 ) -> Tensor:
     """The sum of `_weighted_loss` for (N, C) logits and (N,) labels, with no dense targets."""
-    # `focal_loss_sum` takes (outer, classes, inner) logits and (outer, inner) targets.
+    # `focal_loss_sum` has a last axis for a map's cells. A row is a map with one cell.
     logits = logits[..., None]  # (N, C, 1)
     labels = labels[:, None]  # (N, 1)
     weights = torch.ones_like(labels) if weight is None else weight

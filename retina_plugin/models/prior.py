@@ -33,6 +33,10 @@ class PriorBiasInit:
     """Writes a head's `prior_bias()` to its last class conv, for each shape of anchor.
 
     As part of `init_cfg` it runs before any `Pretrained` entry, so loaded weights win.
+
+    A softmax head gets the same class biases as in stock, and a bias of 0 for background. Each of
+    its C classes then starts at pi / (1 - pi + C * pi), which is below pi: 0.0056 for 80 classes
+    and pi = 0.01. Stock gives background the classes' bias too, and so starts at 1 / (C + 1).
     """
 
     def __call__(self, head: Head) -> None:
@@ -47,7 +51,8 @@ class PriorBiasInit:
 def score_floor(prior_prob: Prior, classes: int) -> float:
     """The sum of the classes' priors, which is the expected share of object anchors.
 
-    The Sampling-Free paper (Chen et al., 2019) uses this sum as the score threshold.
+    The Sampling-Free paper (Chen et al., 2019) uses this sum as the score threshold. It is
+    what a fresh sigmoid head's scores add up to. A softmax head's add up to less.
     """
     priors = prior_bias(prior_prob, classes).sigmoid()
     floor = float(priors.sum())

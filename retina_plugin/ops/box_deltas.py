@@ -8,7 +8,7 @@ from torch import Tensor
 
 from retina_plugin.ops.fast.constants import constant
 
-_MAX_GROWTH = math.log(1000 / 16)  # MMDetection's limit on how far a box grows or shrinks.
+_MAX_LOG_GROWTH = math.log(1000 / 16)  # MMDetection's limit on how far a box grows or shrinks.
 
 
 def encode(
@@ -38,7 +38,7 @@ def decode(
     deltas = torch.addcmul(constant(means, deltas), deltas, constant(stds, deltas))
     shift, log_growth = deltas.chunk(2, dim=1)
     centre = anchor_centre + anchor_size * shift
-    growth = log_growth.clamp(-_MAX_GROWTH, _MAX_GROWTH).exp()
+    growth = log_growth.clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp()
     half_size = anchor_size * growth * 0.5
     return torch.cat([centre - half_size, centre + half_size], dim=1)
 
@@ -74,7 +74,8 @@ def pair_areas(first: Tensor, second: Tensor) -> PairAreas:
     corners = boxes.unflatten(2, (2, 2))  # (-x1, -y1) and (x2, y2)
     sizes = corners.sum(dim=2)  # (4 boxes, N, 2): width and height.
     # As in MMDetection, only the inner and the outer box are kept from having a negative size.
-    min_size_by_box = constant((-math.inf, -math.inf, 0.0, 0.0), sizes)  # In the stack's order.
+    # These are the lower bounds for (first, second, inner, outer).
+    min_size_by_box = constant((-math.inf, -math.inf, 0.0, 0.0), sizes)
     sizes = sizes.clamp(min=min_size_by_box[:, None, None])
     widths, heights = sizes.unbind(2)
     areas = widths * heights

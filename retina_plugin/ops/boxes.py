@@ -27,7 +27,9 @@ class Anchors:
     def __init__(self, boxes: Tensor) -> None:
         self.boxes = boxes
         self.runs = as_runs(as_columns(boxes))
-        self.columns = self.runs.flatten(1)[:, : len(boxes)]  # A view, less the last run's filler.
+        self.columns = self.runs.flatten(1)[
+            :, : len(boxes)
+        ]  # A view, without the last run's padding.
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -72,7 +74,7 @@ class PaddedBoxes(NamedTuple):
             return
         batch_size = len(self.boxes)
         matrix_size = min(MATRIX_PER_IMAGE, MATRIX_PER_BATCH // batch_size)
-        step = max(1, matrix_size // anchor_count)
+        step = max(1, matrix_size // anchor_count)  # The boxes of an image that fit in a chunk.
         columns = as_columns(self.boxes)[..., None]
         yield Chunk(slice(0, batch_size), 0, columns[:, :, :step])
         for first_box in range(step, max(self.lengths), step):

@@ -63,7 +63,8 @@ def dense_targets(
 
     A label equal to `classes` marks a background anchor.
     """
-    at_label = labels[..., None] == torch.arange(classes, device=labels.device)
+    class_indices = torch.arange(classes, device=labels.device)
+    at_label = labels[..., None] == class_indices  # (..., 1) against (classes,)
     object_target = 1.0 if scores is None else scores[..., None]
     return torch.where(at_label, object_target, background)
 

@@ -19,15 +19,15 @@ class Focal:
     # One value, or one for each class. None weights objects and background alike.
     alpha: tuple[float, ...] | Tensor | None = (0.25,)
     cutoff: float = 0.5
-    quality: bool = False
+    quality: bool = False  # Focus by |y - p|, as quality focal loss does. See `focal_loss`.
 
     @property
-    def has_tensors(self) -> bool:
+    def may_be_learned(self) -> bool:
         """Whether a setting may need a gradient."""
         return isinstance(self.gamma, Tensor) or isinstance(self.alpha, Tensor)
 
-    def balance(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """alpha and 1 - alpha, on the device of `like`."""
+    def alphas(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The object weight alpha and the background weight 1 - alpha, on the device of `like`."""
         if self.alpha is None:
             one = constant((1.0,), like)
             return one, one
@@ -59,7 +59,7 @@ def focal_loss(logits: Tensor, targets: Tensor, focal: Focal) -> Tensor:
     cross_entropy = -y * F.logsigmoid(x) - (1 - y) * F.logsigmoid(-x)
 
     is_object = y > focal.cutoff
-    object_alpha, background_alpha = focal.balance(x)
+    object_alpha, background_alpha = focal.alphas(x)
     alpha_t = torch.where(is_object, object_alpha, background_alpha)
 
     # In log space, gamma < 1 never meets the infinite gradient of 0^gamma.
@@ -76,8 +76,8 @@ def _log_hard_error(x: Tensor, is_object: Tensor) -> Tensor:
 
 def _log_soft_error(x: Tensor, y: Tensor) -> Tensor:
     """log |y - p|. Targets of 0 and 1 use `_log_hard_error`, which is exact for large logits."""
-    hard_error = _log_hard_error(x, y == 1)
+    log_hard_error = _log_hard_error(x, y == 1)
     gap = (y - x.sigmoid()).abs()
-    soft_error = gap.clamp(min=SMALLEST_GAP).log()
+    log_soft_error = gap.clamp(min=SMALLEST_GAP).log()
     is_hard = (y == 0) | (y == 1)
-    return torch.where(is_hard, hard_error, soft_error)
+    return torch.where(is_hard, log_hard_error, log_soft_error)

@@ -15,17 +15,17 @@ class Levels(NamedTuple):
     """Which of the pyramid's levels each anchor is on, for a loss that is summed level by level."""
 
     of_anchor: Tensor  # int8: each anchor's level.
-    number: int  # How many levels there are.
+    num_levels: int
 
     def rearranged(self, arrange: Callable[[Tensor], Tensor]) -> 'Levels':
         """The levels of the anchors after `arrange` has reshaped or indexed them."""
-        return Levels(arrange(self.of_anchor), self.number)
+        return Levels(arrange(self.of_anchor), self.num_levels)
 
     def totals(self, values: Tensor) -> Tensor:
         """The (levels,) sums of `values`, which has the shape of `of_anchor`."""
-        levels = torch.arange(self.number, device=values.device)
-        is_on_level = self.of_anchor.flatten() == levels[:, None]  # (levels, anchors)
-        return (values.flatten() * is_on_level).sum(dim=1)
+        levels = torch.arange(self.num_levels, device=values.device)
+        is_on_level = self.of_anchor.reshape(1, -1) == levels[:, None]  # (levels, anchors)
+        return (values.reshape(1, -1) * is_on_level).sum(dim=1)
 
 
 def as_rows(maps: Tensor, width: int) -> Tensor:

@@ -34,10 +34,10 @@ class Rules:
     claim_iou: float = 0.0
     # Whether a box claims all the anchors that tie for best, or only the first.
     claim_ties: bool = True
-    # An anchor is ignored if its intersection with an ignore region is over this share of an area.
-    # 0 or less turns ignore regions off.
+    # An anchor is ignored if an ignore region covers more than this share of it (intersection
+    # over foreground). 0 or less turns ignore regions off.
     region_iof: float = -1.0
-    # Whether that area is the anchor's. Otherwise it is the region's.
+    # With False, that share is of the region's area instead of the anchor's.
     region_share_of_anchor: bool = True
 
 
@@ -104,7 +104,7 @@ def _is_object(iou: Tensor, rules: Rules) -> Tensor:
 
 def _is_background(iou: Tensor, rules: Rules) -> Tensor:
     low, high = rules.background_iou
-    is_under_high = iou <= high if rules.background_inclusive else iou < high
+    is_under_high = (iou <= high) if rules.background_inclusive else (iou < high)
     if low == 0 and high > 0:  # The usual case.
         return is_under_high
     # This range may leave out an IoU of 0, but an image with no box is still all background.

@@ -27,7 +27,8 @@ class Overlaps(NamedTuple):
 
     iou: Tensor  # The best IoU with any box.
     best_box: Tensor  # The first box with that IoU. Valid where it reaches the object threshold.
-    claimant: Tensor  # The last box for which this anchor is a best one, or NO_BOX.
+    # The box whose highest IoU is with this anchor, or NO_BOX. Among several, the highest index.
+    claimant: Tensor
 
 
 def as_columns(boxes: Tensor) -> Tensor:
@@ -74,17 +75,17 @@ def best_overlaps(matrix: Tensor, claim_iou: float, claim_ties: bool) -> Overlap
     above 0 and at least `claim_iou`.
     """
     box_count, anchor_count = matrix.shape[-2:]
-    best_of_box, best_anchor = matrix.max(dim=-1, keepdim=True)
+    best_iou_of_box, best_anchor = matrix.max(dim=-1, keepdim=True)
     if claim_ties:
-        claims = matrix == best_of_box
+        claims = matrix == best_iou_of_box
     else:
         claims = torch.arange(anchor_count, device=matrix.device) == best_anchor
     if claim_iou > 0:
-        claims &= best_of_box >= claim_iou
+        claims &= best_iou_of_box >= claim_iou
     else:
-        claims &= best_of_box > 0
+        claims &= best_iou_of_box > 0
 
-    boxes = torch.arange(box_count, device=matrix.device, dtype=torch.int32)
-    claimant = torch.where(claims, boxes[:, None], NO_BOX).amax(dim=-2)
+    box_indices = torch.arange(box_count, device=matrix.device, dtype=torch.int32)
+    claimant = torch.where(claims, box_indices[:, None], NO_BOX).amax(dim=-2)
     best_iou, best_box = matrix.max(dim=-2)
     return Overlaps(best_iou, best_box, claimant.long())

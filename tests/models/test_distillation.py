@@ -22,7 +22,9 @@ def test_the_teacher_sees_what_its_own_preprocessor_would_give():
     for settings in (dict(mean=[9, 7, 5], std=[2, 3, 1], pad_size_divisor=32), {}):
         theirs = DetDataPreprocessor(**settings)
         given, expected = (each(dict(inputs=[image]))['inputs'] for each in (ours, theirs))
-        torch.testing.assert_close(distillation.shown_to(theirs, ours, given), expected)
+        torch.testing.assert_close(
+            distillation.renormalise_for_teacher(theirs, ours, given), expected
+        )
 
 
 def test_maps_are_paired_by_stride_and_compared_by_correlation():
@@ -33,7 +35,7 @@ def test_maps_are_paired_by_stride_and_compared_by_correlation():
         for own, other, side in zip(ours, theirs[1:], (5, 3))
         for c in range(3)
     )
-    found = distillation.feature_loss(distillation.paired(ours, theirs, 40, 64))
+    found = distillation.feature_loss(distillation.paired_maps(ours, theirs, 40, 64))
     assert found.item() == pytest.approx(expected / 3, abs=1e-5)
 
 

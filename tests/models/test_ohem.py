@@ -55,3 +55,54 @@ def test_a_class_that_an_image_does_not_label_makes_no_anchor_hard():
     plain_losses = head.loss_by_feat(logits, deltas, [sample.gt_instances], [sample.metainfo])
     raised_losses = head.loss_by_feat(raised, deltas, [sample.gt_instances], [sample.metainfo])
     torch.testing.assert_close(raised_losses['loss_cls'], plain_losses['loss_cls'])
+
+
+@pytest.mark.parametrize('soft_target', [None, 'iou'])
+@pytest.mark.parametrize(
+    'loss_cls',
+    [
+        dict(type='CutoffFocalLoss'),
+        dict(type='FocalLoss'),
+        dict(type='QualityFocalLoss'),
+        dict(type='VarifocalLoss'),
+        dict(type='CrossEntropyLoss', use_sigmoid=True),
+    ],
+    ids=lambda cfg: cfg['type'],
+)
+def test_anchors_are_ranked_by_the_loss_that_training_uses(loss_cls, soft_target):
+    settings = dict(loss_cls=loss_cls, soft_target=soft_target)
+    assert_ranked_by_training_loss(settings, samples())
+
+
+@pytest.mark.parametrize('use_sigmoid', [True, False])
+def test_the_ranking_follows_the_scores_of_boxes(use_sigmoid):
+    batch = samples()
+    batch[1].gt_instances.scores = torch.tensor([0.2, 0.5, 0.9])
+    loss_cls = dict(type='CrossEntropyLoss', use_sigmoid=use_sigmoid)
+    assert_ranked_by_training_loss(dict(loss_cls=loss_cls), batch)
+
+
+def assert_ranked_by_training_loss(settings, batch):
+    """The losses that the miner ranks add up to the class loss of a head that does not mine."""
+    head = make_head(train_cfg=dict(miner=dict(type='OHEMAnchorMiner')), **settings)
+    select = head.miner.select
+    ranked = []
+
+    def record(losses, boxes, state):
+        ranked.append(losses[state >= 0].sum())
+        return select(losses, boxes, state)
+
+    head.miner.select = record
+    assert total(head.loss(features(), batch)).isfinite()
+
+    unmined = make_head(**settings).loss(features(), batch)
+    object_anchors = unmined['anchors_object'] * len(batch)
+    torch.testing.assert_close(
+        sum(ranked) / object_anchors, sum(unmined['loss_cls']), rtol=1e-5, atol=0
+    )
+
+
+@pytest.mark.parametrize('name', ['GHMC', 'BatchedGHMC'])
+def test_ghm_is_refused_by_name(name):
+    with pytest.raises(UserError, match=f'miner cannot rank anchors by {name}'):
+        make_head(train_cfg=dict(miner=dict(type='OHEMAnchorMiner')), loss_cls=dict(type=name))

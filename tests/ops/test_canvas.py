@@ -16,7 +16,7 @@ def test_each_level_gets_what_it_would_alone(sizes):
 
     canvas = Canvas(sizes, 2, torch.device('cpu'))
     packed = canvas.run(convs, canvas.pack(levels)).permute(0, 2, 3, 1).flatten(1)
-    packed = packed[:, ~canvas.in_gap][:, canvas.anchor[~canvas.in_gap].argsort()]
+    packed = packed[:, ~canvas.in_gap][:, canvas.source_anchor[~canvas.in_gap].argsort()]
     given = [*levels, *tower.parameters()]
     torch.testing.assert_close(
         *((out, torch.autograd.grad(out.square().sum(), given)) for out in (packed, alone))

@@ -70,13 +70,13 @@ def test_kernel_builds(capability, backward, dtype, rich, tmp_path, monkeypatch)
     from retina_plugin.ops.fast.focal_triton import BLOCK, focal_kernel
 
     monkeypatch.setenv('TRITON_CACHE_DIR', str(tmp_path))
-    constants = dict(PER_CLASS=rich, SOFT=rich, QUALITY=rich, PARTIAL=rich)
+    constants = dict(ALPHA_PER_CLASS=rich, SOFT=rich, QUALITY=rich, HAS_UNLABELLED_CLASSES=rich)
     constants.update(LEVELS=5 if rich else 1, BACKWARD=backward, BLOCK=BLOCK)
     if not rich:  # A launch turns an argument that equals 1 into a constant.
         constants.update(inner=1, classes=1)
     types = dict.fromkeys(focal_kernel.arg_names, '*fp32')
     types.update(logits=f'*{dtype}', out=f'*{dtype}' if backward else '*fp32', labels='*i64')
-    types.update(count='i64', classes='i32', inner='i32', per_image='i32', labelled='*i1')
+    types.update(count='i64', classes='i32', inner='i32', anchors_per_image='i32', labelled='*i1')
     types.update(levels='*i8')
     types.update(dict.fromkeys(('background', 'gamma', 'cutoff'), 'fp32'))
     types.update(dict.fromkeys(constants, 'constexpr'))

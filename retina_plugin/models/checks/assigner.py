@@ -11,7 +11,8 @@ def check_settings(assigner: Any) -> None:
     """Raise a UserError for a setting that is out of range, or can't go with an override."""
     for key in _TOPK_KEYS:
         topk = getattr(assigner, key)
-        if topk is not None and not (isinstance(topk, int) and topk > 0):
+        is_positive_integer = isinstance(topk, int) and topk > 0
+        if topk is not None and not is_positive_integer:
             raise UserError(f'{key} must be 1 or more, or None, not {topk!r}.')
     if not _thresholds_are_in_order(assigner):
         raise UserError(
@@ -24,7 +25,7 @@ def check_settings(assigner: Any) -> None:
 def refuse_topk_with_matrix(assigner: Any) -> None:
     """Raise a UserError if a `topk` is set, and other code expects the matrix of overlaps."""
     keys = [key for key in _TOPK_KEYS if getattr(assigner, key) is not None]
-    reasons = list(assigner.matrix_users())
+    reasons = list(assigner.full_iou_matrix_reasons())
     if keys and reasons:
         raise UserError(
             f'{keys[0]} does not match by a matrix of overlaps, but {reasons[0]}. '

@@ -1,6 +1,6 @@
 """What `PriorRetinaHead` asks of its settings."""
 
-from mmdet.models.losses import QualityFocalLoss
+from mmdet.models.losses import GHMC, QualityFocalLoss
 
 from retina_plugin.errors import UserError
 from retina_plugin.models.fast.detection import has_plain_sigmoid
@@ -17,6 +17,11 @@ def check_settings(head: Head) -> None:
         head.prior_bias()  # Raises a UserError for a bad `prior_prob`.
     _check_missing_labels(head)
     _check_soft_targets(head)
+    if head.miner and isinstance(head.loss_cls, GHMC):
+        raise UserError(
+            f'train_cfg.miner cannot rank anchors by {type(head.loss_cls).__name__}, whose loss '
+            'for one anchor depends on all the others. Remove one of them.'
+        )
     if head.padding not in _PADDING_RULES:
         raise UserError(f'padding is {head.padding!r}, not one of {_PADDING_RULES}.')
     if head.voting and not has_plain_sigmoid(head):
@@ -29,8 +34,10 @@ def _check_missing_labels(head: Head) -> None:
     threshold = head.ignore_background_above
     if threshold is None:
         return
+    # A prior that is still to be counted is checked when it is set.
     fresh_score = 0 if head.prior_prob == COUNTED else head.prior_bias().sigmoid().max()
-    if not head.use_sigmoid_cls or not fresh_score < threshold < 1:
+    is_in_range = fresh_score < threshold < 1
+    if not head.use_sigmoid_cls or not is_in_range:
         raise UserError(
             f'ignore_background_above is {threshold}. It needs a loss with use_sigmoid=True, and '
             'must be under 1 and over the prior_prob that a fresh head scores.'

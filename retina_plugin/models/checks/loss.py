@@ -23,9 +23,9 @@ def check_settings(loss: Any) -> None:
     if not loss.use_sigmoid:
         raise UserError('CutoffFocalLoss has no softmax form: set use_sigmoid=True.')
     gammas = loss.gamma.flatten().tolist() if isinstance(loss.gamma, Tensor) else [loss.gamma]
-    if not all(_is_from_zero_to_below(gamma, math.inf) for gamma in gammas):
+    if not all(_is_non_negative_and_below(gamma, math.inf) for gamma in gammas):
         raise UserError(f'gamma must be a number from 0 up, not {loss.gamma!r}.')
-    if not _is_from_zero_to_below(loss.cutoff, 1):
+    if not _is_non_negative_and_below(loss.cutoff, 1):
         raise UserError(f'cutoff must be from 0 to below 1, not {loss.cutoff!r}.')
     if loss.alpha is not None:
         alpha = loss.alpha.tolist() if isinstance(loss.alpha, Tensor) else loss.alpha
@@ -93,7 +93,7 @@ def _require_labels(labels: Tensor, classes: int) -> None:
     )
 
 
-def _is_from_zero_to_below(value: Any, limit: float) -> bool:
+def _is_non_negative_and_below(value: Any, limit: float) -> bool:
     return isinstance(value, Real) and 0 <= float(value) < limit
 
 

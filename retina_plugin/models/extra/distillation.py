@@ -18,31 +18,29 @@ from retina_plugin.ops.focal import Focal, focal_loss
 Outputs = tuple[Sequence[Tensor], Sequence[Tensor]]  # A head's logits and deltas, by level.
 
 # This loss is least where the student's score equals the teacher's.
-_TOWARDS_SCORES = Focal(alpha=None, quality=True)
+_QUALITY_FOCAL = Focal(alpha=None, quality=True)
 _BOX_WEIGHT = 2.0
 _SAME_ANCHOR_IOU = 0.6  # Two anchors that overlap less than this are matched to different objects.
 
 
-def shown_to(teacher: Any, student: Any, images: Tensor) -> Tensor:
-    """The student's batch, normalised and padded as the teacher expects it.
-
-    Args:
-        teacher: The teacher's data preprocessor.
-        student: The student's data preprocessor, which made `images`.
-    """
-    if student._enable_normalize:
-        images = images * student.std + student.mean
-    if student._channel_conversion != teacher._channel_conversion:
-        images = images.flip(1)
-    if teacher._enable_normalize:
-        images = (images - teacher.mean) / teacher.std
+def renormalise_for_teacher(
+    teacher_preprocessor: Any, student_preprocessor: Any, images: Tensor
+) -> Tensor:
+    """The batch that the student's preprocessor made, normalised and padded for the teacher."""
+    if student_preprocessor._enable_normalize:
+        images = images * student_preprocessor.std + student_preprocessor.mean
+    if student_preprocessor._channel_conversion != teacher_preprocessor._channel_conversion:
+        images = images.flip(1)  # Swaps red and blue.
+    if teacher_preprocessor._enable_normalize:
+        images = (images - teacher_preprocessor.mean) / teacher_preprocessor.std
     height, width = images.shape[2:]
-    extra_rows = -height % teacher.pad_size_divisor
-    extra_columns = -width % teacher.pad_size_divisor
-    return F.pad(images, (0, extra_columns, 0, extra_rows), value=teacher.pad_value)
+    divisor = teacher_preprocessor.pad_size_divisor
+    extra_rows = -height % divisor  # Up to the next multiple.
+    extra_columns = -width % divisor
+    return F.pad(images, (0, extra_columns, 0, extra_rows), value=teacher_preprocessor.pad_value)
 
 
-def paired(
+def paired_maps(
     student: Sequence[Tensor], teacher: Sequence[Tensor], student_height: int, teacher_height: int
 ) -> list[tuple[Tensor, Tensor]]:
     """Pairs of a student's and a teacher's map with the same stride, cropped to the same shape.
@@ -134,13 +132,13 @@ def output_losses(
     teacher_logits, teacher_deltas = teacher_outputs
     num_classes = len(teacher_labels)
 
-    teacher_scores = _anchor_rows(teacher_logits, student_logits, num_classes).sigmoid()
+    teacher_scores = _anchor_rows(teacher_logits, num_classes, crop_to=student_logits).sigmoid()
     teacher_scores = teacher_scores.index_select(1, teacher_labels)
-    logits = _anchor_rows(student_logits, student_logits, num_classes)
-    class_loss = focal_loss(logits, teacher_scores, _TOWARDS_SCORES).sum()
+    logits = _anchor_rows(student_logits, num_classes, crop_to=student_logits)
+    class_loss = focal_loss(logits, teacher_scores, _QUALITY_FOCAL).sum()
 
-    student_boxes = _decoded(student, student_deltas, student_logits)
-    teacher_boxes = _decoded(teacher, teacher_deltas, student_logits)
+    student_boxes = _predicted_boxes(student, student_deltas, crop_to=student_logits)
+    teacher_boxes = _predicted_boxes(teacher, teacher_deltas, crop_to=student_logits)
     giou_losses = 1 - pair_areas(student_boxes, teacher_boxes).giou(eps=1e-6)
 
     # The scores are squared, or the many background anchors would outweigh the few on objects.
@@ -150,22 +148,22 @@ def output_losses(
     return class_loss / normaliser, box_loss / normaliser
 
 
-def _anchor_rows(outputs: Sequence[Tensor], student_maps: Sequence[Tensor], width: int) -> Tensor:
-    """A row of `width` numbers for each anchor of the batch, in the cells that the student has."""
+def _anchor_rows(outputs: Sequence[Tensor], width: int, crop_to: Sequence[Tensor]) -> Tensor:
+    """A row of `width` numbers for each anchor of the batch, in the cells that `crop_to` has."""
     levels = []
-    for output, student_map in zip(outputs, student_maps):
-        rows, columns = student_map.shape[2:]
+    for output, other_map in zip(outputs, crop_to):
+        rows, columns = other_map.shape[2:]
         cropped = output[..., :rows, :columns]
         levels.append(cropped.flatten(2).mT)  # (B, cells, A * width)
     all_cells = torch.cat(levels, dim=1)
     return widen(all_cells).reshape(-1, width)
 
 
-def _decoded(
-    head: PriorRetinaHead, deltas: Sequence[Tensor], student_maps: Sequence[Tensor]
+def _predicted_boxes(
+    head: PriorRetinaHead, deltas: Sequence[Tensor], crop_to: Sequence[Tensor]
 ) -> Tensor:
-    """The xyxy box that a head predicts for each anchor, in the cells that the student has."""
+    """The xyxy box that a head predicts for each anchor, in the cells that `crop_to` has."""
     batch_size = len(deltas[0])
-    grid = head.anchor_cache.grid(student_maps)
+    grid = head.anchor_cache.grid(crop_to)
     anchors = grid.anchors.boxes.repeat(batch_size, 1)
-    return decode_boxes(head.bbox_coder, anchors, _anchor_rows(deltas, student_maps, 4))
+    return decode_boxes(head.bbox_coder, anchors, _anchor_rows(deltas, 4, crop_to))

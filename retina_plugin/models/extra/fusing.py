@@ -12,10 +12,12 @@ from torchvision.ops import batched_nms, box_iou
 
 _BLOCK = 1024  # Boxes are compared with the kept boxes this many at a time, to bound the memory.
 
-# Each box ranks the kept boxes, and joins the highest. A rank is one of these, or else an IoU.
-_RANK_ITSELF = 3
-_RANK_OVERLAPPING = 2
-_RANK_OTHER_CLASS = -1
+# Each box joins one of the boxes that NMS kept. From the highest priority down, that is: itself,
+# a box of its class over the IoU threshold, a box of its class under the threshold (whose priority
+# is their IoU, from 0 to 1), and a box of another class.
+_PRIORITY_ITSELF = 3
+_PRIORITY_OVERLAPPING = 2
+_PRIORITY_OTHER_CLASS = -1
 
 
 class ViewBoxes(NamedTuple):
@@ -53,15 +55,15 @@ def fuse(views: Sequence[ViewBoxes], iou: float) -> ViewBoxes:
 
 
 def _object_ids(found: ViewBoxes, rows: Tensor, kept: Tensor, iou: float) -> Tensor:
-    """For each of `rows`, the position in `kept` of the box that it joins."""
+    """For each of the boxes at `rows` in `found`, the position in `kept` of the one it joins."""
     overlaps = box_iou(found.boxes[rows], found.boxes[kept])
-    same_class = found.labels[rows, None] == found.labels[kept]
-    ranks = torch.where(same_class, overlaps, _RANK_OTHER_CLASS)
-    # All kept boxes over the threshold get the same rank, so argmax takes the first, which has the
-    # best score. If rounding leaves no kept box over the threshold, the highest IoU wins.
-    ranks = torch.where(ranks > iou, _RANK_OVERLAPPING, ranks)
-    ranks = torch.where(rows[:, None] == kept, _RANK_ITSELF, ranks)
-    return ranks.argmax(dim=1)
+    same_class = found.labels[rows, None] == found.labels[None, kept]
+    priorities = torch.where(same_class, overlaps, _PRIORITY_OTHER_CLASS)
+    # All kept boxes over the threshold tie, so argmax takes the first, which has the best score.
+    # If rounding leaves no kept box over the threshold, the highest IoU wins.
+    priorities = torch.where(priorities > iou, _PRIORITY_OVERLAPPING, priorities)
+    priorities = torch.where(rows[:, None] == kept[None, :], _PRIORITY_ITSELF, priorities)
+    return priorities.argmax(dim=1)
 
 
 def _mean_boxes(found: ViewBoxes, kept: Tensor, object_ids: Tensor) -> Tensor:

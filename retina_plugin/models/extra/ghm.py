@@ -19,10 +19,11 @@ from retina_plugin.ops.class_targets import dense_targets
 @torch.no_grad()
 def _inverse_density(loss: GHMC | GHMR, gradient_norms: Tensor, valid: Tensor) -> Tensor:
     """Each element's weight: 1 / (elements in its bin * bins in use)."""
-    bins = torch.bucketize(gradient_norms.contiguous(), loss.edges, right=True)
-    is_counted = valid & (bins <= loss.bins)
-    bins *= is_counted  # Real bins are numbered from 1. Elements that don't count go to bin 0.
-    histogram = bins.double().histc(loss.bins + 1, min=0, max=loss.bins + 1)
+    bin_indices = torch.bucketize(gradient_norms.contiguous(), loss.edges, right=True)
+    is_counted = valid & (bin_indices <= loss.bins)
+    # Real bins are numbered from 1 to `loss.bins`. Elements that don't count go to bin 0.
+    bin_indices *= is_counted
+    histogram = bin_indices.double().histc(loss.bins + 1, min=0, max=loss.bins + 1)
     counts = histogram[1:].float()
     in_use = counts > 0
     if loss.momentum > 0:
@@ -31,7 +32,7 @@ def _inverse_density(loss: GHMC | GHMR, gradient_norms: Tensor, valid: Tensor) -
         counts = loss.acc_sum
     bin_weights = torch.where(in_use, 1 / (counts * in_use.sum()), 0)
     bin_weights = F.pad(bin_weights, (1, 0))  # Bin 0 has no weight.
-    return bin_weights[bins]
+    return bin_weights[bin_indices]
 
 
 def _reduce(

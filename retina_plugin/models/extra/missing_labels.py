@@ -25,7 +25,7 @@ def ignore_likely_objects(
         rows = as_rows(level, classes).unflatten(0, (len(level), -1))  # (B, anchors, classes)
         if targets.labelled is not None:
             # A class that the image does not label adds no loss, so its score is left out.
-            rows = rows.masked_fill(~targets.labelled[:, None], -torch.inf)
+            rows = rows.masked_fill(~targets.labelled[:, None, :], -torch.inf)
         best_logits.append(rows.amax(dim=2))
     best_logit_of_anchor = torch.cat(best_logits, dim=1)  # (B, N)
     best_scores = best_logit_of_anchor.float().sigmoid()

@@ -66,7 +66,8 @@ class MultiViewRetinaNet(ChannelsLastRetinaNet):
     ) -> None:
         super().__init__(*args, **kwargs)
         for given in (zooms, mirrored_zooms):
-            if not isinstance(given, list | tuple) or not all(map(_is_zoom, given)):
+            is_valid = isinstance(given, list | tuple) and all(_is_zoom(zoom) for zoom in given)
+            if not is_valid:
                 raise UserError(
                     f'zooms and mirrored_zooms must be lists of numbers from {_MIN_ZOOM} to '
                     f'{_MAX_ZOOM}, not {given!r}.'
@@ -86,7 +87,7 @@ class MultiViewRetinaNet(ChannelsLastRetinaNet):
         head.test_cfg = ConfigDict(test_cfg, **_VIEW_TEST_CFG)
         try:
             by_view = [self._detect(batch_inputs, batch_data_samples, view) for view in self.views]
-            # The original view comes last, so a hook that keeps the latest features gets its own.
+            # The original view comes last, for hooks that keep the features of the latest pass.
             samples = super().predict(batch_inputs, batch_data_samples, rescale=False)
         finally:
             head.test_cfg = test_cfg

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from retina_plugin.errors import UserError
 from retina_plugin.models.targets.anchor_targets import Targets
+from retina_plugin.models.targets.box_losses import ious_for_soft_targets
+from retina_plugin.models.targets.class_losses import class_loss_by_anchor, class_targets
 from retina_plugin.models.targets.protocol import Head
-from retina_plugin.ops.layout import as_rows
+from retina_plugin.ops.layout import rows_by_image
 from retina_plugin.ops.matching import AnchorState
 
 
@@ -20,9 +22,10 @@ from retina_plugin.ops.matching import AnchorState
 class OHEMAnchorMiner:
     """Trains on each image's hardest anchors only. `PriorRetinaHead` reads `train_cfg.miner`.
 
-    Anchors are ranked by class loss, thinned by NMS on their predicted boxes, and all but the
-    first `batch_size` are ignored. The losses keep their normaliser, the number of object anchors
-    before mining, so that they can be compared with the losses of a head that does not mine.
+    Anchors are ranked by their class loss on the targets that training uses, soft or hard. NMS on
+    their predicted boxes thins them, and all but the first `batch_size` are ignored. The losses
+    keep their normaliser, the number of object anchors before mining, so that they can be compared
+    with the losses of a head that does not mine.
 
     Args:
         batch_size: Anchors kept for each image.
@@ -49,18 +52,12 @@ class OHEMAnchorMiner:
     ) -> Targets:
         """`targets`, with every anchor that was not mined set to ignore."""
         mined_states = torch.full_like(targets.state, AnchorState.IGNORE)
+        ious = ious_for_soft_targets(head, deltas, targets)
+        training_targets = class_targets(head, targets, ious)
+        delta_rows = rows_by_image(deltas, 4).float()  # (B, N, 4)
         for image, states in enumerate(targets.state):
-            image_logits = _anchor_rows(logits, image, head.cls_out_channels)
-            labels = targets.table.labels[targets.row[image]]
-            class_losses = head.loss_cls(image_logits, labels, reduction_override='none')
-            class_losses = class_losses.view(len(image_logits), -1)  # (N, classes)
-            if targets.labelled is not None:
-                # A loss that training will leave out must not make an anchor count as hard.
-                is_trained = targets.labelled[image] | targets.is_object[image, :, None]
-                class_losses = class_losses * is_trained
-            anchor_losses = class_losses.sum(dim=1)
-            image_deltas = _anchor_rows(deltas, image, 4)
-            boxes = head.bbox_coder.decode(targets.anchors, image_deltas)
+            anchor_losses = class_loss_by_anchor(head, logits, training_targets, image).float()
+            boxes = head.bbox_coder.decode(targets.anchors, delta_rows[image])
             kept = self.select(anchor_losses, get_box_tensor(boxes), states)
             mined_states[image, kept] = states[kept]
         return replace(targets, state=mined_states)
@@ -94,9 +91,3 @@ class OHEMAnchorMiner:
             if len(kept) >= count or num_tried >= len(ranked):
                 return kept[:count]
             num_tried *= 2
-
-
-def _anchor_rows(outputs: Sequence[Tensor], image: int, width: int) -> Tensor:
-    """One image's outputs on all levels, as a row of `width` numbers for each anchor."""
-    levels = [as_rows(output[image, None], width) for output in outputs]
-    return torch.cat(levels).float()

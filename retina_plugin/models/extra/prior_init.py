@@ -11,7 +11,7 @@ from retina_plugin.models.prior import DEFAULT_PRIOR, Prior, PriorBiasInit
 
 # A bias smaller than this is taken to hold no prior. General initialisers leave 0 or a small
 # random bias, while even a prior of 0.25 is a bias of -1.1.
-_NEUTRAL_BIAS = 1.0
+_SMALLEST_PRIOR_BIAS = 1.0
 _SAME_PRIOR_TOLERANCE = 0.01  # Relative. A config may round its bias, such as -2.94 for 0.05.
 
 
@@ -42,7 +42,10 @@ def init_weights_keeping_prior(head: Any, *args: Any, **kwargs: Any) -> None:
     """
     type(head).init_weights(head, *args, **kwargs)
     bias = head.retina_cls.bias
-    if head.prior_prob is None or bias is None or bias.abs().max() >= _NEUTRAL_BIAS:
+    if head.prior_prob is None or bias is None:
+        return
+    holds_a_prior = bias.abs().max() >= _SMALLEST_PRIOR_BIAS
+    if holds_a_prior:
         return
     PriorBiasInit()(head)
     print_log(
@@ -67,7 +70,7 @@ def _stated_priors(steps: list[dict]) -> Iterator[float]:
             if override.get('bias_prob'):
                 yield override['bias_prob']
             elif 'bias' in override:
-                yield 1 / (1 + math.exp(-override['bias']))
+                yield 1 / (1 + math.exp(-override['bias']))  # The bias's sigmoid.
 
 
 def _as_list(value: Any) -> list[dict]:

@@ -34,10 +34,11 @@ class BatchAssigner(MaxIoUAssigner):
     another kind, or an override of `assign_wrt_overlaps`, the whole matrix of overlaps is built.
     """
 
-    def matrix_users(self) -> Iterator[str]:
+    def full_iou_matrix_reasons(self) -> Iterator[str]:
         """The reasons why the whole matrix of overlaps must be built."""
         calculator = self.iou_calculator
-        if type(calculator) is not BboxOverlaps2D or calculator.dtype:
+        is_default = type(calculator) is BboxOverlaps2D and not calculator.dtype
+        if not is_default:
             yield f'iou_calculator is {calculator}'
         yield from overrides(calculator, '__call__')
         yield from overrides(self, 'assign_wrt_overlaps')
@@ -60,7 +61,7 @@ class BatchAssigner(MaxIoUAssigner):
         refuse_topk_with_matrix(self)
         if gt_instances_ignore is not None and 'bboxes' not in gt_instances_ignore:
             gt_instances_ignore = None
-        if falls_back(self, 'Matching in bounded memory', self.matrix_users()):
+        if falls_back(self, 'Matching in bounded memory', self.full_iou_matrix_reasons()):
             return super().assign(pred_instances, gt_instances, gt_instances_ignore, **kwargs)
 
         boxes = get_box_tensor(gt_instances.bboxes)

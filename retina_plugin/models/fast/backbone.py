@@ -93,8 +93,8 @@ class FoldedResNet(ResNet):
             x: The input of the stage or the stem that holds `layers`.
             stride: How many times smaller than `x`, on each side, the layers' output maps are.
         """
-        # Folding rescales a channel's weights in place of its outputs, so it pays when the weights
-        # are fewer. On a GPU it always pays, because each unfolded norm launches its own kernels.
+        # Folding scales the weights instead of the outputs, so it pays when a channel has fewer
+        # weights than outputs. On a GPU it always pays, as each unfolded norm launches kernels.
         outputs_per_channel = x.numel() // (x.shape[1] * stride**2)
         weights_limit = math.inf if takes_gpu_path(x.device) else outputs_per_channel
 

@@ -74,7 +74,8 @@ class ChannelsLastRetinaNet(RetinaNet):
             allowed = False
         self._predicts_channels_last = allowed
 
-        wanted = allowed and (self.channels_last is True or channels_last_trains_faster(device))
+        is_preferred = self.channels_last is True or channels_last_trains_faster(device)
+        wanted = allowed and is_preferred
         if wanted != self.trains_channels_last:
             # Set before the conversion, because `to` calls this method again through `_apply`.
             self.trains_channels_last = wanted

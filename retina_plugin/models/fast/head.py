@@ -29,8 +29,9 @@ class FastHead(StockSteps):
 
     Args:
         sparse_box_tower: On a CPU, run the box subnet only on the cells that are read.
-        packed_levels: On a GPU, train the subnets once, on all levels side by side. The gaps
-            between levels add arithmetic, so None packs the levels only for a small batch.
+        packed_levels: On a GPU, run each subnet once in training, on a map that holds all levels
+            side by side. Filler between the levels adds arithmetic, so None packs them only for a
+            small batch.
         threshold_first: When predicting, drop anchors by score before sorting and decoding.
     """
 
@@ -49,7 +50,7 @@ class FastHead(StockSteps):
 
     def loss(self, x: Sequence[Tensor], batch_data_samples: SampleList) -> dict[str, Any]:
         """The losses from the neck's features."""
-        if not self._matches_first():
+        if not self._can_match_before_forward():
             return self.stock_loss(x, batch_data_samples)
         instances, ignored, metas = unpack_gt_instances(batch_data_samples)
         grid = self.anchor_cache.grid(x)
@@ -93,7 +94,7 @@ class FastHead(StockSteps):
             return self.loss(x, batch_data_samples), self.predict(x, batch_data_samples, rescale)
 
         instances, ignored, metas = unpack_gt_instances(batch_data_samples)
-        trains_sparsely = self._matches_first() and not any(box_loss_obstacles(self))
+        trains_sparsely = self._can_match_before_forward() and not any(box_loss_obstacles(self))
         if not trains_sparsely or not self._predicts_sparsely(x):
             logits, deltas = self(x)
             losses = self.loss_by_feat(logits, deltas, instances, metas, ignored)
@@ -126,7 +127,7 @@ class FastHead(StockSteps):
             cfg = self.test_cfg
         if self.voting:
             cls_scores, bbox_preds = outputs_after_vote(self, cls_scores, bbox_preds)
-        if score_factors is None and self._thresholds_first(cfg):
+        if score_factors is None and self._can_threshold_first(cfg):
             candidates = detection.find_candidates(self, cls_scores, cfg)
             return detection.detect(
                 self, candidates, bbox_preds, batch_img_metas, cfg, rescale, with_nms
@@ -145,7 +146,7 @@ class FastHead(StockSteps):
         subnet = nn.Sequential(*self.cls_convs, self.retina_cls)
         return [subnet(level) for level in x]
 
-    def _matches_first(self) -> bool:
+    def _can_match_before_forward(self) -> bool:
         """Whether anchors can be matched before the subnets run, which lets those skip work."""
         if is_traced() or reads_predictions(self.assigner):
             return False
@@ -165,15 +166,21 @@ class FastHead(StockSteps):
         wanted = self.packed_levels
         if wanted is None:
             wanted = subnets.is_small_batch(self, x)
-        has_plain_subnets = subnets.class_convs(self) and subnets.box_convs(self)
+        if not wanted:
+            return False
+        has_plain_subnets = bool(subnets.plain_class_convs(self)) and bool(
+            subnets.plain_box_convs(self)
+        )
         loss_obstacles = chain(class_loss_obstacles(self), box_loss_obstacles(self))
-        return bool(wanted and has_plain_subnets) and not any(loss_obstacles)
+        return has_plain_subnets and not any(loss_obstacles)
 
     def _has_sparse_box_subnet(self, x: Sequence[Tensor]) -> bool:
         on_cpu = not takes_gpu_path(x[0].device)
-        return self.sparse_box_tower and on_cpu and bool(subnets.box_convs(self))
+        is_plain_subnet = bool(subnets.plain_box_convs(self))
+        return self.sparse_box_tower and on_cpu and is_plain_subnet
 
     def _predicts_sparsely(self, x: Sequence[Tensor]) -> bool:
+        """Whether the box subnet need only run on the anchors that score high enough."""
         if self.voting or is_traced() or not self._has_sparse_box_subnet(x):
             return False
         obstacles = chain(
@@ -183,9 +190,10 @@ class FastHead(StockSteps):
         )
         if falls_back(self, _FASTER_SUBNETS, obstacles):
             return False
-        return self._thresholds_first(self.test_cfg)
+        return self._can_threshold_first(self.test_cfg)
 
-    def _thresholds_first(self, cfg: ConfigDict) -> bool:
+    def _can_threshold_first(self, cfg: ConfigDict) -> bool:
+        """Whether anchors can be dropped by score before their boxes are decoded."""
         obstacles = chain(
             detection.decoding_obstacles(self, cfg),
             overrides_in_bases(self, FastHead, 'predict_by_feat'),

@@ -25,7 +25,7 @@ from retina_plugin.ops.fast.paths import takes_gpu_path
 
 
 class _WholeBatch(ImgDataPreprocessor):
-    """Moves, normalises and pads the images. `DetDataPreprocessor.forward` calls this first."""
+    """MMEngine's moving, normalising and padding of images, done for a whole batch at once."""
 
     def forward(self, data: dict, training: bool = False) -> Any:
         can_batch = not is_traced() and _is_list_of_cpu_images(data, self.device)
@@ -81,25 +81,30 @@ class BatchedDetDataPreprocessor(DetDataPreprocessor, _WholeBatch):
 
     It gathers a batch and normalises it whole, in place. On a GPU it does so through pinned memory,
     so the loader needs no `pin_memory`. Only a list of three-channel images is taken this way.
+
+    The order of the bases does the work. `DetDataPreprocessor.forward` calls `super().forward`,
+    which here reaches `_WholeBatch.forward` instead of `ImgDataPreprocessor.forward`.
     """
 
 
 def _is_list_of_cpu_images(data: dict, device: torch.device) -> bool:
     """Whether the batch holds only samples and (3, H, W) CPU tensors that share a dtype."""
     images = data['inputs']
-    return (
-        data.keys() <= {'inputs', 'data_samples'}
-        and isinstance(data.get('data_samples') or [], list)
-        and isinstance(images, list)
-        and all(_is_cpu_image(image) for image in images)
-        and len({image.dtype for image in images}) == 1
-        # MMEngine's batch keeps the images' memory layout, which decides how a CPU's convs round.
-        and (takes_gpu_path(device) or all(image.is_contiguous() for image in images))
-    )
+    samples = data.get('data_samples') or []
+    has_other_keys = bool(data.keys() - {'inputs', 'data_samples'})
+    if has_other_keys or not isinstance(images, list) or not isinstance(samples, list):
+        return False
+    if not all(_is_cpu_image(image) for image in images):
+        return False
+    dtypes = {image.dtype for image in images}
+    if len(dtypes) != 1:
+        return False
+    # MMEngine's batch keeps the images' memory layout, which decides how a CPU's convs round.
+    return takes_gpu_path(device) or all(image.is_contiguous() for image in images)
 
 
 def _is_cpu_image(value: Any) -> bool:
-    return _is_plain_cpu_tensor(value) and value.dim() == 3 and len(value) == 3
+    return _is_plain_cpu_tensor(value) and value.dim() == 3 and value.shape[0] == 3
 
 
 def _padding_masks(sizes: np.ndarray, padded_size: Sequence[int]) -> list[Tensor]:
@@ -111,8 +116,8 @@ def _padding_masks(sizes: np.ndarray, padded_size: Sequence[int]) -> list[Tensor
         return []
     heights, widths = sizes.T
     padded_height, padded_width = padded_size
-    padded_rows = np.arange(padded_height) >= heights[:, None]
-    padded_columns = np.arange(padded_width) >= widths[:, None]
+    padded_rows = np.arange(padded_height)[None, :] >= heights[:, None]
+    padded_columns = np.arange(padded_width)[None, :] >= widths[:, None]
     return [torch.from_numpy(padded_rows), torch.from_numpy(padded_columns)]
 
 

@@ -18,7 +18,7 @@ class _Level(NamedTuple):
 
 
 class AnchorScores:
-    """The score of each object anchor's box in one batch, noted image by image.
+    """The score of each object anchor's box in one batch, recorded image by image.
 
     Attributes:
         by_level: Empty until `split_by_level`, and for a batch that has no scores.
@@ -30,7 +30,7 @@ class AnchorScores:
         self._has_scores = False
 
     def add_image(self, inside: Tensor, instances: InstanceData, sampled: SamplingResult) -> None:
-        """Note an image's scores. The sampler saw only the anchors of the (N,) mask `inside`."""
+        """Record an image's scores. The sampler saw only the anchors of the (N,) mask `inside`."""
         scores = torch.ones_like(inside, dtype=torch.float32)
         if 'scores' in instances:
             self._has_scores = True

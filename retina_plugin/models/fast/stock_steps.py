@@ -40,7 +40,6 @@ _SAMPLING_RESULT = 6  # The index of the sampler's result in what `_get_targets_
 # Indices in what `get_targets` returns.
 _LABELS = 0
 _AVG_FACTOR = 4
-_NO_SUPER = ' without calling super()'
 
 
 @dataclass
@@ -77,7 +76,8 @@ class StockSteps(RetinaHead):
         dropped.extend(self._dropped_soft_targets(instances))
         if self.guided_loss:
             dropped.append('guided_loss')
-        _refuse(dropped, overrides(self, 'loss_by_feat', 'loss'), _NO_SUPER)
+        suspects = overrides(self, 'loss_by_feat', 'loss')
+        _raise_if_overridden(dropped, suspects, skipped_super=True)
         return losses
 
     def stock_loss_by_feat(
@@ -89,8 +89,8 @@ class StockSteps(RetinaHead):
         ignored: Sequence[InstanceData | None] | None,
     ) -> dict[str, Any]:
         """Stock's `loss_by_feat`. Raises UserError where it would drop one of our settings."""
-        _refuse(_unsupported_data(metas), self.overridden_steps())
-        self.refuse_clashes()
+        _raise_if_overridden(_unsupported_data(metas), self.overridden_steps())
+        self.check_settings_work_with_overrides()
         self.trace = Trace(reached_loss_by_feat=True)
         losses = super().loss_by_feat(logits, deltas, instances, metas, ignored)
 
@@ -104,9 +104,9 @@ class StockSteps(RetinaHead):
         suspects = ['_get_targets_single', 'get_targets']  # These record the boxes' scores.
         if not self.trace.made_soft_targets:
             suspects.insert(0, 'loss_by_feat_single')
-        _refuse(dropped, overrides(self, *suspects), _NO_SUPER)
+        _raise_if_overridden(dropped, overrides(self, *suspects), skipped_super=True)
         # None of the suspects is overridden, so blame any method that is.
-        _refuse(dropped, self.overridden_steps())
+        _raise_if_overridden(dropped, self.overridden_steps())
 
     def get_targets(
         self,
@@ -217,12 +217,12 @@ class StockSteps(RetinaHead):
         yield from overrides(self, *STEPS)
         yield from overrides_in_bases(self, StockSteps, 'loss_by_feat')
 
-    def refuse_clashes(self) -> None:
+    def check_settings_work_with_overrides(self) -> None:
         """Raise a UserError if an override forces the slow path, and a setting can't work there."""
         settings = list(self._unsupported_settings())
         if isinstance(getattr(self, 'assigner', None), ATSSAssigner):
             settings.append('ATSSAssigner')
-        _refuse(settings, self.overridden_steps())
+        _raise_if_overridden(settings, self.overridden_steps())
 
     def _inside(self, anchors: Tensor, valid_flags: Tensor, meta: dict) -> Tensor:
         """The mask of the anchors that stock gives to the assigner."""
@@ -247,8 +247,9 @@ class StockSteps(RetinaHead):
             yield 'soft_target'
         if self.label_smoothing and not made_soft_targets:
             yield 'label_smoothing'
-        used_scores = made_soft_targets and self.trace.scores.by_level
-        if any('scores' in image for image in instances) and not used_scores:
+        data_has_scores = any('scores' in image for image in instances)
+        scores_were_used = made_soft_targets and len(self.trace.scores.by_level) > 0
+        if data_has_scores and not scores_were_used:
             yield 'Data whose boxes have scores'
 
 
@@ -257,9 +258,17 @@ def _unsupported_data(metas: Sequence[dict]) -> Iterator[str]:
         yield 'Data that leaves some classes unlabelled'
 
 
-def _refuse(settings: Iterable[str], changes: Iterable[str], how: str = '') -> None:
-    """Raise a UserError if there is both a setting and a change, naming the first of each."""
+def _raise_if_overridden(
+    settings: Iterable[str], changes: Iterable[str], skipped_super: bool = False
+) -> None:
+    """Raise a UserError if one of `settings` is in use and a method is overridden.
+
+    Args:
+        changes: Phrases such as "MyHead overrides loss". The message gives the first.
+        skipped_super: Whether the override is known not to have called `super()`.
+    """
     setting = next(iter(settings), None)
     change = next(iter(changes), None)
     if setting and change:
+        how = ' without calling super()' if skipped_super else ''
         raise UserError(f'{setting} cannot be honoured, because {change}{how}. Remove one of them.')

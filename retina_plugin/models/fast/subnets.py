@@ -19,14 +19,14 @@ for _layer_type in _PLAIN_LAYERS:
 
 # Below this many multiply-adds in the subnets, launching kernels takes longer than running them.
 # It is estimated from a fast GPU's specified FLOP/s, and is about 4 images of 800 x 1344.
-_SMALL_BATCH = 6e11
+_SMALL_BATCH_MULTIPLY_ADDS = 6e11
 
 
 def is_small_batch(head: Head, maps: Sequence[Tensor]) -> bool:
     """Whether launching kernels for these (B, C, H, W) maps takes longer than the arithmetic."""
     cells = sum(level.numel() // level.shape[1] for level in maps)
     weights = sum(parameter.numel() for parameter in head.parameters())
-    return cells * weights <= _SMALL_BATCH
+    return cells * weights <= _SMALL_BATCH_MULTIPLY_ADDS
 
 
 def packed_outputs(
@@ -34,8 +34,8 @@ def packed_outputs(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The logits and the deltas, each as a list of one map that holds all levels."""
     packed = canvas.pack(x)
-    logits = canvas.run(class_convs(head), packed)
-    deltas = canvas.run(box_convs(head), packed)
+    logits = canvas.run(plain_class_convs(head), packed)
+    deltas = canvas.run(plain_box_convs(head), packed)
     return [logits], [deltas]
 
 
@@ -45,15 +45,15 @@ def sparse_deltas(head: Head, x: Sequence[Tensor], grid: Grid, needed: Tensor) -
     for level, (height, width) in zip(needed.split(grid.counts, dim=1), grid.sizes):
         by_cell = level.view(len(level), height, width, -1)  # (B, H, W, A)
         needed_cells.append(by_cell.any(dim=3))
-    return sparse_tower(box_convs(head), x, needed_cells)
+    return sparse_tower(plain_box_convs(head), x, needed_cells)
 
 
-def class_convs(head: Head) -> list[nn.Conv2d]:
+def plain_class_convs(head: Head) -> list[nn.Conv2d]:
     """The class subnet's convs, if it has only 3 x 3 convs and ReLUs. Otherwise an empty list."""
     return _plain_convs(head.cls_convs, head.retina_cls)
 
 
-def box_convs(head: Head) -> list[nn.Conv2d]:
+def plain_box_convs(head: Head) -> list[nn.Conv2d]:
     """The box subnet's convs, if it has only 3 x 3 convs and ReLUs. Otherwise an empty list."""
     return _plain_convs(head.reg_convs, head.retina_reg)
 

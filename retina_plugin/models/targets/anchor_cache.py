@@ -33,7 +33,7 @@ class Grid:
 
     @cached_property
     def canvas(self) -> Canvas:
-        """The levels' places on one map."""
+        """Where each level goes when all are packed into one map."""
         height, width = self.sizes[0]
         anchors_per_cell = self.counts[0] // (height * width)
         with torch.inference_mode(False):  # Training can't use a tensor of inference mode.
@@ -64,11 +64,12 @@ class AnchorCache:
         build = partial(self._build_grid, sizes, device)
         return self._cached(self._grids, (sizes, device), build, capacity=self.size)
 
-    def padding(self, grid: Grid, meta: dict, rule: str, allowed_border: int) -> Tensor:
+    def off_image_mask(self, grid: Grid, meta: dict, rule: str, allowed_border: int) -> Tensor:
         """(N,) bool: the anchors that lie on an image's padding, or too far over its border.
 
         Args:
             rule: The head's `padding` setting.
+            allowed_border: The pixels by which an anchor may stick out. Below 0 means any number.
         """
         anchors = grid.anchors.boxes
         pad_shape = tuple(meta['pad_shape'][:2])
@@ -95,11 +96,11 @@ class AnchorCache:
         priors = self._generator_on(device).grid_priors(sizes, device=device)
         anchors = [get_box_tensor(level) for level in priors]
         counts = [len(level) for level in anchors]
-        level_numbers = [
+        level_of_anchor = [
             torch.full((count,), level, dtype=torch.int8, device=device)
             for level, count in enumerate(counts)
         ]
-        levels = Levels(torch.cat(level_numbers), len(counts))
+        levels = Levels(torch.cat(level_of_anchor), num_levels=len(counts))
         return Grid(sizes, counts, Anchors(torch.cat(anchors)), levels)
 
     def _generator_on(self, device: torch.device) -> Any:

@@ -35,7 +35,8 @@ class Targets:
 
     anchors: Tensor  # (N, 4)
     levels: Levels
-    anchors_per_image: int  # N, or fewer on a canvas, whose gaps are not counted.
+    # The real anchors. Less than N if the levels are packed into one map with filler cells.
+    anchors_per_image: int
     state: Tensor  # (B, N) AnchorState
     row: Tensor  # (B, N): each anchor's row of `table`.
     table: BoxTable  # Row 0 stands for "no box", and has the label of background.
@@ -74,14 +75,17 @@ class Targets:
         return dict(zip(names, means))
 
     def on_canvas(self, canvas: Canvas) -> 'Targets':
-        """These targets in the order of a canvas's anchors. Anchors in its gaps are ignored."""
-        order = canvas.anchor
+        """These targets for levels that are packed into one map. Its filler cells are ignored."""
+        order = canvas.source_anchor
+        quality = None
+        if self.quality is not None:
+            quality = self.quality[:, order] * ~canvas.in_gap
         return replace(
             self,
             anchors=self.anchors[order],
-            levels=Levels(self.levels.of_anchor[order], self.levels.number),
+            levels=Levels(self.levels.of_anchor[order], self.levels.num_levels),
             state=self.state[:, order].masked_fill_(canvas.in_gap, AnchorState.IGNORE),
             row=self.row[:, order].masked_fill_(canvas.in_gap, 0),
             iou=None if self.iou is None else self.iou[:, order],
-            quality=None if self.quality is None else self.quality[:, order] * ~canvas.in_gap,
+            quality=quality,
         )

@@ -108,13 +108,23 @@ def box_losses(
     if falls_back(head, 'The one-pass box loss', box_loss_obstacles(head)):
         return _level_by_level(head, joined, targets, anchor_counts(deltas, 4), normaliser)
     if takes_gpu_path(joined.device):
-        totals, ious = _masked_totals(head, joined, targets)
+        totals, ious = _totals_from_all_anchors(head, joined, targets)
     else:
-        totals, ious = _object_totals(head, joined, targets)
+        totals, ious = _totals_from_objects(head, joined, targets)
     return BoxLosses(list(totals / (normaliser + EPS)), ious)
 
 
-def _object_totals(head: Head, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor | None]:
+def ious_for_soft_targets(head: Head, deltas: Sequence[Tensor], targets: Targets) -> Tensor | None:
+    """The (B, N) `ious` of `box_losses`, without the losses."""
+    if not head.soft_target:
+        return None
+    rows = _rows_of_every_anchor(head, join_levels(deltas), targets)
+    return _ious_of_every_anchor(rows, targets)
+
+
+def _totals_from_objects(
+    head: Head, deltas: Tensor, targets: Targets
+) -> tuple[Tensor, Tensor | None]:
     """Each level's summed loss and the IoUs, from the object anchors alone."""
     is_object = targets.is_object
     image, anchor = is_object.nonzero(as_tuple=True)
@@ -130,16 +140,19 @@ def _object_totals(head: Head, deltas: Tensor, targets: Targets) -> tuple[Tensor
     losses = rows.losses()
     if targets.quality is not None:
         losses = losses * targets.quality[image, anchor]
-    levels = Levels(targets.levels.of_anchor[anchor], targets.levels.number)
+    levels = Levels(targets.levels.of_anchor[anchor], targets.levels.num_levels)
     return levels.totals(losses), ious
 
 
-def _masked_totals(head: Head, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor | None]:
+def _totals_from_all_anchors(
+    head: Head, deltas: Tensor, targets: Targets
+) -> tuple[Tensor, Tensor | None]:
     """Each level's summed loss and the IoUs, computed on every anchor and then masked.
 
-    Picking out the object anchors would make the host wait for a GPU.
+    Picking out the object anchors would make the host wait for a GPU. As in stock, the mask is a
+    multiplication, so an inf or NaN delta on a background anchor makes the loss NaN.
     """
-    rows = _every_anchor(head, deltas, targets)
+    rows = _rows_of_every_anchor(head, deltas, targets)
     ious = _ious_of_every_anchor(rows, targets)
     losses = rows.losses().view_as(targets.is_object)
     if targets.quality is not None:
@@ -152,13 +165,13 @@ def _level_by_level(
     head: Head, deltas: Tensor, targets: Targets, counts: list[int], normaliser: Tensor
 ) -> BoxLosses:
     """Call `loss_bbox` as stock does: on every anchor, with a weight of 0 for all but objects."""
-    rows = _every_anchor(head, deltas, targets)
+    rows = _rows_of_every_anchor(head, deltas, targets)
     ious = _ious_of_every_anchor(rows, targets)
     output, target = rows.output_and_target()
     batch_size, anchor_count = targets.is_object.shape
     shape = (batch_size, anchor_count, 4)
     weight = targets.is_object[..., None].expand(shape).float()  # (B, N, 4)
-    target = target.view(shape) * weight
+    target = target.view(shape) * weight  # Stock's targets are 0 for all but objects.
     if targets.quality is not None:
         weight = weight * targets.quality[..., None]
 
@@ -177,7 +190,7 @@ def _level_by_level(
     return BoxLosses(losses, ious)
 
 
-def _every_anchor(head: Head, deltas: Tensor, targets: Targets) -> BoxRows:
+def _rows_of_every_anchor(head: Head, deltas: Tensor, targets: Targets) -> BoxRows:
     batch_size = len(deltas)
     anchors = targets.anchors.expand(batch_size, -1, -1).flatten(0, 1)  # (B * N, 4)
     boxes = targets.table.boxes[targets.row.flatten()]

@@ -23,7 +23,8 @@ from retina_plugin.ops.matching import AnchorState, Rules, match
 
 record_methods(PseudoSampler)
 
-# The box of the table's "no box" row. Any box with an area will do, so that its offsets are finite.
+# The box in row 0 of a `BoxTable`, which anchors with no object point to. Any box with an area
+# will do, so that its offsets are finite.
 _STAND_IN_BOX = (0.0, 1.0, 2.0, 3.0)
 
 
@@ -85,7 +86,7 @@ def _batch_obstacles(head: Head) -> Iterator[str]:
         yield f'the assigner is {type(head.assigner).__name__}'
         return
     yield from overrides(head.assigner, 'assign')
-    yield from head.assigner.matrix_users()
+    yield from head.assigner.full_iou_matrix_reasons()
     if head.assigner.perm_repeat_gt_cfg is not None:
         yield 'perm_repeat_gt_cfg is set'
     yield from overrides(head.sampler, 'sample')

@@ -29,11 +29,11 @@ from retina_plugin.ops.matching import AnchorState
 def class_targets(head: Head, targets: Targets, ious: Tensor | None) -> ClassTargets:
     """What the class loss asks of the (B, N) anchors. An ignored one has a weight of 0."""
     weights = (targets.state != AnchorState.IGNORE).float()
-    object_weight = head.train_cfg.get('pos_weight', -1)
+    object_weight = head.train_cfg.get('pos_weight', -1)  # MMDetection's -1 means no extra weight.
     if object_weight > 0:
         weights.masked_fill_(targets.is_object, object_weight)
     level_of_anchor = targets.levels.of_anchor.expand_as(weights)  # (N,) to (B, N)
-    levels = Levels(level_of_anchor, targets.levels.number)
+    levels = Levels(level_of_anchor, targets.levels.num_levels)
     hard_targets = ClassTargets(targets.labels, weights, labelled=targets.labelled, levels=levels)
     return with_soft_targets(head, hard_targets, targets.box_scores, ious)
 
@@ -41,7 +41,7 @@ def class_targets(head: Head, targets: Targets, ious: Tensor | None) -> ClassTar
 def with_soft_targets(
     head: Head, targets: ClassTargets, box_scores: Tensor | None, ious: Tensor | None
 ) -> ClassTargets:
-    """The targets y, scaled by whichever of box scores, IoUs and `label_smoothing` s are given.
+    """The targets y, made soft by whichever of box scores, IoUs and label smoothing s are in use.
 
     y = box score * IoU * (1 - s) + s / 2    for an object anchor's class
     y = s / 2                                for everything else
@@ -63,7 +63,7 @@ def class_loss_obstacles(head: Head) -> Iterator[str]:
     if not isinstance(loss, CutoffFocalLoss):
         yield f'loss_cls is {type(loss).__name__}'
     elif not loss.one_pass or loss.reduction != 'mean' or loss.activated:
-        yield 'loss_cls has another one_pass, reduction or activated than the default'
+        yield "loss_cls has one_pass=False, activated=True or a reduction other than 'mean'"
     yield from hooks_and_overrides(loss)
 
 
@@ -95,7 +95,23 @@ def level_class_loss(
     if not falls_back(head, 'The one-pass class loss', class_loss_obstacles(head)):
         return _loss_on_map(head, logits, targets, normaliser)
     with _quality_weighting_if_soft(head, targets):
-        return loss_on_rows(head, logits, targets, normaliser)
+        return loss_on_rows(head, logits, targets, avg_factor=normaliser)
+
+
+def class_loss_by_anchor(
+    head: Head, logits: Sequence[Tensor], targets: ClassTargets, image: int
+) -> Tensor:
+    """The (N,) class losses of one image of the batch, with every anchor weighted by 1."""
+    one_image = slice(image, image + 1)
+    image_logits = join_levels([level[one_image] for level in logits])
+    image_targets = targets.rearranged(lambda values: values[one_image])
+    weights = torch.ones_like(image_targets.weights)
+    labelled = None if targets.labelled is None else targets.labelled[one_image]
+    image_targets = replace(image_targets, weights=weights, labelled=labelled)
+    with _quality_weighting_if_soft(head, targets):
+        losses = loss_on_rows(head, image_logits, image_targets, reduction_override='none')
+    by_class = losses.view(weights.numel(), -1)  # (N, classes), or (N, 1) if the loss sums them.
+    return by_class.sum(dim=1)
 
 
 def _takes_levels_at_once(head: Head, logits: Sequence[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""A batch's labels as padded tensors, made in a number of operations that no batch changes."""
+"""A batch's labels as padded tensors. The number of operations does not grow with the batch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,8 +41,9 @@ def collate_ground_truth(
     image_labels = [image.labels for image in instances]
     labels = _stack_padded(image_labels, most_boxes, like=image_labels[0]).long()
     last_label = head.num_classes - 1
+    is_in_range = labels.clamp(0, last_label) == labels
     require(
-        labels.clamp(0, last_label) == labels,
+        is_in_range,
         f'A label is outside 0 to {last_label}. Set num_classes to the number in the data.',
     )
 
@@ -57,7 +58,9 @@ def collate_ground_truth(
         require(scores.clamp(0, 1) == scores, "A box's score is outside [0, 1].")
 
     border = head.train_cfg.get('allowed_border', -1)
-    off_image = [head.anchor_cache.padding(grid, meta, head.padding, border) for meta in metas]
+    off_image = [
+        head.anchor_cache.off_image_mask(grid, meta, head.padding, border) for meta in metas
+    ]
     return GroundTruth(
         boxes=boxes,
         labels=labels,

@@ -1,6 +1,7 @@
 """Calling any class loss on one level's rows, with the targets in a form that it takes."""
 
 import copy
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,8 +18,12 @@ from retina_plugin.ops.layout import as_rows
 _takes_dense: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
-def loss_on_rows(head: Head, logits: Tensor, targets: ClassTargets, normaliser: Tensor) -> Tensor:
-    """The head's `loss_cls` on a (B, anchors * classes, H, W) map, for (B, N) targets."""
+def loss_on_rows(head: Head, logits: Tensor, targets: ClassTargets, **reduction: Any) -> Tensor:
+    """The head's `loss_cls` on a (B, anchors * classes, H, W) map, for (B, N) targets.
+
+    Args:
+        reduction: The loss's `avg_factor`, or `reduction_override='none'` for a loss for each row.
+    """
     loss = head.loss_cls
     classes = head.num_classes
     rows = widen(as_rows(logits, head.cls_out_channels))
@@ -27,14 +32,14 @@ def loss_on_rows(head: Head, logits: Tensor, targets: ClassTargets, normaliser: 
 
     if isinstance(loss, QualityFocalLoss):
         scores = torch.ones_like(weights) if targets.scores is None else targets.scores.flatten()
-        return loss(rows, (labels, scores), weights, avg_factor=normaliser)
+        return loss(rows, (labels, scores), weights, **reduction)
     if targets.scores is None and not isinstance(loss, VarifocalLoss):
-        return loss(rows, labels, weights, avg_factor=normaliser)
+        return loss(rows, labels, weights, **reduction)
     if head.use_sigmoid_cls and _takes_dense_targets(loss, rows):
         dense = targets.dense(classes).flatten(0, 1)
         dense_weights = weights.view(len(rows), -1).expand_as(rows)
-        return loss(rows, dense, dense_weights, avg_factor=normaliser)
-    return _soft_loss_from_labels(head, rows, targets, weights, normaliser)
+        return loss(rows, dense, dense_weights, **reduction)
+    return _soft_loss_from_labels(head, rows, targets, weights, **reduction)
 
 
 def _row_weights(loss: nn.Module, targets: ClassTargets, classes: int) -> Tensor:
@@ -52,7 +57,7 @@ def _row_weights(loss: nn.Module, targets: ClassTargets, classes: int) -> Tensor
 
 
 def _soft_loss_from_labels(
-    head: Head, rows: Tensor, targets: ClassTargets, weights: Tensor, normaliser: Tensor
+    head: Head, rows: Tensor, targets: ClassTargets, weights: Tensor, **reduction: Any
 ) -> Tensor:
     """The loss for soft targets, from a loss that takes only integer labels.
 
@@ -60,7 +65,7 @@ def _soft_loss_from_labels(
     and the other is background with the weight 1 - y. For cross entropy, the two rows add up to
     exactly the loss of the soft target.
     """
-    if targets.background:
+    if targets.background != 0:
         raise UserError(
             f'{type(head.loss_cls).__name__} takes only integer labels, which cannot hold '
             'label_smoothing. Remove it, or have the loss take (rows, classes) targets.'
@@ -75,12 +80,16 @@ def _soft_loss_from_labels(
     background_labels = torch.full_like(labels[is_object], head.num_classes)
     background_share = 1 - label_share
     background_weights = weights[is_object] * background_share[is_object]
-    return head.loss_cls(
+    losses = head.loss_cls(
         torch.cat([rows, rows[is_object]]),
         torch.cat([labels, background_labels]),
         torch.cat([weights * label_share, background_weights]),
-        avg_factor=normaliser,
+        **reduction,
     )
+    if reduction.get('reduction_override') != 'none':
+        return losses
+    by_anchor, background_losses = losses.split([len(rows), len(background_labels)])
+    return by_anchor.index_put((is_object,), background_losses, accumulate=True)
 
 
 def _takes_dense_targets(loss: nn.Module, like: Tensor) -> bool:
@@ -98,8 +107,10 @@ def _takes_dense_targets(loss: nn.Module, like: Tensor) -> bool:
         logits = logits.view(row_count, classes)
         from_labels = _trial_loss(loss, logits, labels)
         from_dense = _trial_loss(loss, logits, dense_targets(labels, classes))
-        if from_dense is None or from_labels is None:
-            _takes_dense[loss] = from_dense is not None
+        if from_dense is None:
+            _takes_dense[loss] = False
+        elif from_labels is None:
+            _takes_dense[loss] = True
         else:
             _takes_dense[loss] = torch.allclose(from_dense, from_labels, rtol=1e-3)
     return _takes_dense[loss]

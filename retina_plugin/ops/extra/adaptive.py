@@ -45,7 +45,7 @@ def match_adaptively(
     for images, first_box, columns in boxes.chunks(len(anchors)):
         distances = squared_distances(columns, anchors)
         if excluded is not None:
-            distances.masked_fill_(excluded[images, None], torch.inf)
+            distances.masked_fill_(excluded[images, None, :], torch.inf)
         candidates = _nearest_on_each_level(distances, counts, top_k)
         candidate_distances = distances.gather(2, candidates)
         overlaps, is_chosen = _choose(
@@ -101,7 +101,7 @@ def _choose(
         distances_of_best = torch.where(is_best, distances, torch.inf)
         nearest_best = distances_of_best.argmin(dim=2, keepdim=True)
         chose_none = ~is_chosen.any(dim=2, keepdim=True)
-        is_last_resort = torch.zeros_like(is_chosen)
+        is_last_resort = torch.zeros_like(is_chosen)  # True at `nearest_best`, if `chose_none`.
         is_last_resort.scatter_(2, nearest_best, chose_none)
         is_chosen |= is_last_resort
     return overlaps, is_chosen

@@ -62,7 +62,7 @@ def match_aligned(
         anchors equals their highest `iou`.
     """
     batch_size, box_count = labels.shape
-    predicted_boxes = as_columns(predictions.boxes)[:, :, None]  # (5, B, 1, N)
+    predicted_boxes = as_columns(predictions.boxes)[:, :, None, :]  # (5, B, 1, N)
     scores_by_class = predictions.scores.mT  # (B, classes, N)
     matched_iou = predicted_boxes.new_full((batch_size, len(anchors)), -1)
     matched_box = torch.full_like(matched_iou, NO_BOX, dtype=torch.long)
@@ -72,8 +72,9 @@ def match_aligned(
         overlaps = iou(columns, predicted_boxes[:, images])  # (images, boxes, N)
         chunk_boxes = slice(first_box, first_box + overlaps.shape[1])
         box_labels = labels[images, chunk_boxes, None].expand_as(overlaps)
-        scores = scores_by_class[images].gather(1, box_labels)  # Each anchor's, in the box's class.
-        chunk_excluded = None if excluded is None else excluded[images, None]
+        # Each anchor's score in each box's class.
+        scores = scores_by_class[images].gather(1, box_labels)
+        chunk_excluded = None if excluded is None else excluded[images, None, :]
         is_candidate = _candidates(columns, anchors, chunk_excluded, match_every_box)
         alignment = _alignment(scores, overlaps, is_candidate)
         top_anchors = alignment.topk(min(top_k, len(anchors))).indices
@@ -84,11 +85,11 @@ def match_aligned(
         # An anchor that several boxes chose goes to the box that it predicts best, or on a tie to
         # the first.
         best_iou, best_box = torch.where(is_chosen, overlaps, -1).max(dim=1)
-        best_alignment = alignment.gather(1, best_box[:, None]).squeeze(1)  # (images, N)
+        best_alignment = alignment.gather(1, best_box[:, None, :]).squeeze(1)  # (images, N)
         is_better = best_iou > matched_iou[images]
-        _update(matched_box[images], best_box + first_box, is_better)
-        _update(matched_alignment[images], best_alignment, is_better)
-        _update(matched_iou[images], best_iou, is_better)
+        _overwrite_where(matched_box[images], best_box + first_box, is_better)
+        _overwrite_where(matched_alignment[images], best_alignment, is_better)
+        _overwrite_where(matched_iou[images], best_iou, is_better)
 
     top_alignment = _highest_for_its_box(matched_alignment, matched_box, box_count)
     top_iou = _highest_for_its_box(matched_iou, matched_box, box_count)
@@ -121,7 +122,9 @@ def _candidates(
         distances.masked_fill_(excluded, torch.inf)
     nearest_distance, nearest = distances.min(dim=2, keepdim=True)
     has_none = ~is_candidate.any(dim=2, keepdim=True)
-    takes_nearest = has_none & (boxes[AREA] > 0) & (nearest_distance < torch.inf)
+    is_real_box = boxes[AREA] > 0  # Padding has no area.
+    nearest_is_usable = nearest_distance < torch.inf
+    takes_nearest = has_none & is_real_box & nearest_is_usable
     is_last_resort = torch.zeros_like(is_candidate)
     is_last_resort.scatter_(2, nearest, takes_nearest)
     return is_candidate.logical_or_(is_last_resort)
@@ -134,8 +137,8 @@ def _alignment(scores: Tensor, overlaps: Tensor, is_candidate: Tensor) -> Tensor
     return torch.where(is_candidate, alignment, 0)
 
 
-def _update(values: Tensor, new_values: Tensor, where: Tensor) -> None:
-    torch.where(where, new_values, values, out=values)
+def _overwrite_where(values: Tensor, new_values: Tensor, mask: Tensor) -> None:
+    torch.where(mask, new_values, values, out=values)
 
 
 def _highest_for_its_box(values: Tensor, box: Tensor, box_count: int) -> Tensor:

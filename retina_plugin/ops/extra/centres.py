@@ -11,19 +11,19 @@ _MARGIN = 0.01  # Pixels by which a centre must be within a box, as in MMDetecti
 
 
 def contains(boxes: Tensor, points: Tensor) -> Tensor:
-    """Whether (5, ...) columns contain the (2, ...) points that they broadcast against."""
+    """Whether (5, ...) boxes from `as_columns` contain (2, ...) points. The two are broadcast."""
     to_nearer_edges = torch.minimum(points - boxes[TOP_LEFT], boxes[BOTTOM_RIGHT] - points)
     return to_nearer_edges.amin(dim=0) > _MARGIN
 
 
 def contains_centres(boxes: Tensor, anchors: Anchors) -> Tensor:
     """For (5, B, M, 1) boxes, the (B, M, N) mask of the anchors whose centre is in each box."""
-    return contains(boxes, anchors.centres[:, None, None])
+    return contains(boxes, anchors.centres[:, None, None, :])
 
 
 def squared_distances(boxes: Tensor, anchors: Anchors) -> Tensor:
     """For (5, B, M, 1) boxes, the (B, M, N) squared distances from centre to centre."""
-    offsets = anchors.centres[:, None, None] - centres_of(boxes)
+    offsets = anchors.centres[:, None, None, :] - centres_of(boxes)
     return offsets.square_().sum(dim=0)
 
 

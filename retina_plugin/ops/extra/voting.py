@@ -17,13 +17,13 @@ from torch import Tensor
 # A vote's weight is its score times IoU to this power, so a box on another object hardly counts.
 _IOU_POWER = 6
 # An anchor's support n is the weight of all its votes, divided by the weight of its own vote.
-# Its scores are multiplied by n / (n + _VOTES_AGAINST).
-_VOTES_AGAINST = 2.0
+# Its scores are multiplied by n / (n + _SUPPORT_FOR_HALF_SCORE).
+_SUPPORT_FOR_HALF_SCORE = 2.0
 # The odds are then multiplied by this, which leaves a typical object's score about unchanged.
 _ODDS_GAIN = 1.75
 # Added to a voter's score, because ONNX runtimes compute a sigmoid inexactly near 0.
-_SCORE_FLOOR = 1e-3
-_VOTERS_PER_LEVEL = 9
+_SCORE_OFFSET = 1e-3
+_VOTERS_PER_LEVEL = 9  # 3 x 3 cells. With the levels above and below, an anchor has 27 voters.
 
 # A ballot is five values along the first axis: x1, y1, x2, y2 and the anchor's best score.
 _BOX = slice(0, 4)
@@ -51,7 +51,7 @@ def vote(
     batch_size = all_boxes.shape[0]
     cell_count = voter_cells.shape[1]
 
-    best_scores = all_logits.amax(dim=2, keepdim=True).sigmoid() + _SCORE_FLOOR
+    best_scores = all_logits.amax(dim=2, keepdim=True).sigmoid() + _SCORE_OFFSET
     ballots = torch.cat([all_boxes, best_scores], dim=2)
     ballots = ballots.reshape(batch_size, cell_count, -1, 5)  # (B, cells, A, 5)
     ballots = ballots.permute(3, 0, 2, 1)  # (5, B, A, cells)
@@ -60,7 +60,8 @@ def vote(
     with_blank = F.pad(ballots, (1, 0))
     voters = with_blank[..., voter_cells]  # (5, B, A, 27, cells)
 
-    weights = _iou(own, voters) ** _IOU_POWER * voters[_SCORE]  # (B, A, 27, cells)
+    closeness = _iou(own, voters) ** _IOU_POWER
+    weights = closeness * voters[_SCORE]  # (B, A, 27, cells)
     own_weight = ballots[_SCORE]
     # A box with no area has no IoU with itself, but it still has its own vote.
     total_weight = torch.maximum(weights.sum(dim=2), own_weight)
@@ -87,8 +88,9 @@ def _rescored(logits: Tensor, support: Tensor) -> Tensor:
     The odds of share * sigmoid(x) are share / (1 - share + exp(-x)). Their logarithm is taken in
     a form that overflows at neither end.
     """
-    log_share = (support / (support + _VOTES_AGAINST)).log()
-    log_remainder = (_VOTES_AGAINST / (support + _VOTES_AGAINST)).log()  # log(1 - share)
+    denominator = support + _SUPPORT_FOR_HALF_SCORE
+    log_share = (support / denominator).log()
+    log_remainder = (_SUPPORT_FOR_HALF_SCORE / denominator).log()  # log(1 - share)
     log_odds = log_share - log_remainder - F.softplus(-logits - log_remainder)
     return log_odds + math.log(_ODDS_GAIN)
 
@@ -102,7 +104,9 @@ def _voter_cells(sizes: Sequence[Sequence[int]], device: torch.device) -> Tensor
     first_cells = list(itertools.accumulate(cell_counts, initial=1))
     by_level = []
     for level, size in enumerate(sizes):
-        neighbours = range(max(level - 1, 0), min(level + 2, len(sizes)))
+        lowest = max(level - 1, 0)
+        highest = min(level + 1, len(sizes) - 1)
+        neighbours = range(lowest, highest + 1)  # This includes the level itself.
         cells = torch.cat(
             [_cells_around(size, sizes[other], first_cells[other], device) for other in neighbours]
         )
@@ -121,8 +125,9 @@ def _cells_around(
     rows, has_row = _three_around(height, other_height, device)
     columns, has_column = _three_around(width, other_width, device)
     row_starts = first_cell + rows * other_width
-    cells = row_starts[:, None, :, None] + columns[:, None]  # (3, 3, H, W)
-    exists = has_row[:, None, :, None] * has_column[:, None]  # (3, 3, H, W)
+    # Both lines broadcast (3, 1, H, 1) against (1, 3, 1, W).
+    cells = row_starts[:, None, :, None] + columns[None, :, None, :]
+    exists = has_row[:, None, :, None] * has_column[None, :, None, :]
     cells = cells * exists
     return cells.reshape(_VOTERS_PER_LEVEL, -1)
 
@@ -135,7 +140,8 @@ def _three_around(length: int, other_length: int, device: torch.device) -> tuple
     """
     scaled = torch.arange(length, device=device) * other_length
     same_place = torch.div(scaled, length, rounding_mode='trunc')
-    indices = same_place + torch.tensor([[-1], [0], [1]], device=device)
+    offsets = torch.tensor([[-1], [0], [1]], device=device)  # (3, 1)
+    indices = same_place[None, :] + offsets
     exists = (indices >= 0) & (indices < other_length)
     return indices, exists.long()
 

@@ -26,7 +26,7 @@ def batch_overlaps(
 
     def by_matrix(box_columns: Tensor, batch_areas: Tensor) -> Overlaps:
         x1, y1, x2, y2 = anchors.columns[CORNERS]
-        anchor_columns = (x1, y1, x2, y2, batch_areas[:, None])
+        anchor_columns = (x1, y1, x2, y2, batch_areas[:, None, :])
         return best_overlaps(iou(box_columns, anchor_columns), claim_iou, claim_ties)
 
     def by_blocks(box_columns: Tensor, batch_areas: Tensor) -> Overlaps:

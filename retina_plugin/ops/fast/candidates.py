@@ -13,7 +13,7 @@ from torch import Tensor
 
 from retina_plugin.ops.fast.constants import widen
 
-# Logits are compared with a little to spare. The exact test is made afterwards, on the scores.
+# Thresholds on logits are lowered by this. The exact test is made afterwards, on the scores.
 _LOGIT_SLACK = 1e-3
 # The logit of a score of 0.999. Above it, logits that differ by the slack may round to one score.
 _SATURATED_LOGIT = math.log(999)
@@ -75,7 +75,8 @@ def best_candidates(
     sorted_ids, group_order = group_ids[score_order].sort(stable=True)
     order = score_order[group_order]
 
-    group_start = torch.searchsorted(sorted_ids, sorted_ids)  # Where each one's group begins.
+    # For each candidate, the position of the first candidate of its group.
+    group_start = torch.searchsorted(sorted_ids, sorted_ids)
     rank_in_group = torch.arange(len(order), device=order.device) - group_start
     passes = (rank_in_group < top_k) & (candidates.scores[order] > score_thr)
     return candidates.take(order[passes])

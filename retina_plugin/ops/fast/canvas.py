@@ -15,7 +15,8 @@ class Canvas:
     Attributes:
         size: The canvas's (H, W).
         gaps: (H, W) bool, the cells that belong to no level. That is about a ninth of them.
-        anchor: For each anchor of the canvas, its index among the levels' anchors. 0 in a gap.
+        source_anchor: For each anchor of the canvas, its index among the levels' anchors, or 0
+            in a gap.
         in_gap: For each anchor of the canvas, whether it is in a gap.
     """
 
@@ -38,9 +39,9 @@ class Canvas:
 
         anchor_in_cell = torch.arange(anchors_per_cell, device=device)
         first_anchors = sources[:, None] * anchors_per_cell
-        source_anchors = (first_anchors + anchor_in_cell).flatten()  # Negative in a gap.
+        source_anchors = (first_anchors + anchor_in_cell[None, :]).flatten()  # Negative in a gap.
         self.in_gap = source_anchors < 0
-        self.anchor = source_anchors.clamp(min=0)
+        self.source_anchor = source_anchors.clamp(min=0)
 
     def pack(self, levels: Sequence[Tensor]) -> Tensor:
         """The levels' (B, C, H, W) maps as one, channels-last."""

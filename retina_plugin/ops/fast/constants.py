@@ -1,6 +1,6 @@
 """Small constant tensors that are copied to a device once, since each copy stalls a GPU."""
 
-from functools import cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(_wide_dtype(tensor))
 
 
-@cache
+# The cache is bounded, because a schedule for a setting such as alpha gives new values every step.
+@lru_cache(maxsize=1024)
 def _cached(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # Training can't use a tensor of inference mode.
         return torch.tensor(values, dtype=dtype, device=device)

@@ -2,7 +2,7 @@
 
 Nearly every anchor is background, where the target is one constant. The background's loss and
 gradient are computed together, in blocks that stay in cache. The few object anchors go through the
-readable `focal_loss`.
+readable `focal_loss`. Logits are (outer, classes, inner), as `reference_sum` explains.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from retina_plugin.ops.fast.constants import widen
 from retina_plugin.ops.focal import SMALLEST_GAP, Focal, focal_loss
 
 BLOCK_PER_THREAD = 1 << 16  # The logits in a block, for each of torch's threads.
-_UNSATURATED = 2.0  # Below this logit, 1 - p still has all its digits.
+_HIGHEST_PRECISE_LOGIT = 2.0  # Below this logit, 1 - p still has all its digits.
 
 
 def blockwise_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
@@ -54,7 +54,7 @@ class _BackgroundPass(torch.autograd.Function):
         object_index: tuple[Tensor, Tensor],
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
-        _, alpha = focal.balance(logits)
+        _, alpha = focal.alphas(logits)  # The background's weight, 1 - the setting `alpha`.
         # In float32 or wider, so that small gradients survive until a loss scaler multiplies them.
         grad = torch.empty(logits.shape, dtype=alpha.dtype) if needs_grad else None
         totals = []
@@ -91,11 +91,11 @@ def _weighted_blocks(
     outer = shape[0]
     alpha_per_class = len(alpha) > 1
     weights = targets.weights if alpha_per_class else targets.weights * alpha
-    weights = weights[:, None].to(alpha.dtype)
+    weights = weights[:, None, :].to(alpha.dtype)  # (outer, 1, inner)
     for rows, classes in blocks_of(shape, BLOCK_PER_THREAD):
         weight = weights[rows]
         if alpha_per_class:
-            weight = weight * alpha[classes, None]
+            weight = weight * alpha[None, classes, None]
         if targets.labelled is not None:
             rows_per_image = outer // len(targets.labelled)
             row_indices = torch.arange(rows.start, min(rows.stop, outer))
@@ -137,7 +137,9 @@ def _block_loss(x: Tensor, weight: Tensor, y: float, focal: Focal, grad: Tensor 
         log_p = x - softplus
         factor = log_p.mul_(gamma).exp_()
     factor.mul_(weight)
-    cross_entropy = softplus.sub_(x, alpha=y) if y else softplus  # softplus - y * x
+    cross_entropy = softplus
+    if y != 0:
+        cross_entropy.sub_(x, alpha=y)  # -= y * x. This `alpha` is torch's multiplier, not ours.
     total = torch.dot(factor.view(-1), cross_entropy.view(-1))
     if grad is None:
         return total
@@ -145,19 +147,20 @@ def _block_loss(x: Tensor, weight: Tensor, y: float, focal: Focal, grad: Tensor 
     # The focusing term is cross entropy * d log(error) / dx. For an error of p, that derivative is
     # 1 - p. So this line computes cross_entropy * (1 - p), overwriting `cross_entropy`.
     focusing_term = cross_entropy.addcmul_(cross_entropy, p, value=-1)
-    gap = p - y if y else p
+    gap = p if y == 0 else p - y
     if error_is_gap:
         # For an error of |p - y|, the derivative has the further factor p / (p - y).
         focusing_term.mul_(p).div_(gap)
         focusing_term.masked_fill_(gap.abs() < SMALLEST_GAP, 0)  # There the error is clamped.
     cross_entropy_term = gap.mul_(factor)
     focusing_term.mul_(factor)
+    # grad = cross_entropy_term + gamma * focusing_term
     torch.add(cross_entropy_term, focusing_term, alpha=gamma, out=grad)
     return total
 
 
 def _softplus(x: Tensor, p: Tensor) -> Tensor:
     """-log(1 - p) for p = sigmoid(x), which is the cross entropy at a target of 0."""
-    if x.amax() < _UNSATURATED:  # This is nearly always so, and reusing p saves an exponential.
+    if x.amax() < _HIGHEST_PRECISE_LOGIT:  # Nearly always true. Reusing p saves an exponential.
         return p.neg().log1p_().neg_()
     return F.softplus(x, threshold=40)

@@ -31,7 +31,7 @@ def suits_series(logits: Tensor, targets: ClassTargets, focal: Focal) -> bool:
     needs_grad = logits.requires_grad and torch.is_grad_enabled()
     is_large_float32 = logits.dtype == torch.float32 and logits.numel() >= _FEWEST_LOGITS
     has_one_alpha = focal.alpha is None or len(focal.alpha) == 1
-    has_plain_background = not targets.background and targets.labelled is None
+    has_plain_background = targets.background == 0 and targets.labelled is None
     is_valid = bool(focal.gamma == 2) and has_one_alpha and has_plain_background
     return is_valid and is_large_float32 and not needs_grad
 
@@ -43,12 +43,12 @@ def series_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
     is_easy = is_background & (logits.amax(dim=1) <= _HIGHEST_LOGIT)
     with torch.autocast('cpu', enabled=False):
         power_sums = _power_sums(logits, is_easy)
-    _, background_alpha = focal.balance(logits)
+    _, background_alpha = focal.alphas(logits)
     terms = power_sums * power_sums.new_tensor(_COEFFICIENTS)
     total = background_alpha[0] * terms.sum()
 
     outer, inner = (~is_easy).nonzero(as_tuple=True)
-    if not len(outer):
+    if len(outer) == 0:
         return total
     other_logits = logits[outer, :, inner, None]  # (anchors, classes, 1)
     other_targets = targets.rearranged(lambda values: values[outer, inner, None])
@@ -58,10 +58,11 @@ def series_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor:
 def _power_sums(logits: Tensor, counted: Tensor) -> Tensor:
     """The sums of u^3, u^4, u^5 and u^6 over the (outer, inner) anchors that are `counted`."""
     # Adding -inf to the logits of an anchor that is not counted makes its odds 0.
-    shifts = torch.where(counted, 0.0, -math.inf)[:, None]  # (outer, 1, inner)
+    shifts = torch.where(counted, 0.0, -math.inf)[:, None, :]  # (outer, 1, inner)
     sums = []
     for rows, classes in blocks_of(logits.shape, _BLOCK_PER_THREAD):
         # exp(logit) is computed as 2^(logit * log2(e)), which is faster.
+        # exponents = shifts + logits * log2(e). This `alpha` is torch's multiplier, not ours.
         exponents = torch.add(shifts[rows], logits[rows, classes], alpha=math.log2(math.e))
         odds = exponents.exp2_().flatten()
         squares = odds * odds

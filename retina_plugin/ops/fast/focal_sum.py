@@ -62,13 +62,13 @@ def focal_loss_map_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> T
 
 
 def _needs_reference(logits: Tensor, targets: ClassTargets, focal: Focal) -> bool:
-    """The fast versions give only the logits a gradient, and only through plain autograd."""
+    """The fast versions give a gradient to nothing but the logits, and need plain autograd."""
     learns_scores = targets.scores is not None and targets.scores.requires_grad
     return (
         logits.numel() == 0
         # The CPU version assumes that the background's target is at or below the cutoff.
         or targets.background > focal.cutoff
-        or focal.has_tensors
+        or focal.may_be_learned
         or targets.weights.requires_grad
         or learns_scores
         or torch._C._are_functorch_transforms_active()

@@ -78,14 +78,14 @@ def focal_kernel(  # type: ignore[no-untyped-def]
     count,
     classes,
     inner,
-    per_image,
+    anchors_per_image,
     background,
     gamma,
     cutoff,
-    PER_CLASS: tl.constexpr,
+    ALPHA_PER_CLASS: tl.constexpr,
     SOFT: tl.constexpr,
     QUALITY: tl.constexpr,
-    PARTIAL: tl.constexpr,
+    HAS_UNLABELLED_CLASSES: tl.constexpr,
     LEVELS: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -104,7 +104,7 @@ def focal_kernel(  # type: ignore[no-untyped-def]
     else:
         y = tl.where(label == class_index, 1.0, background)
     is_object = y > cutoff
-    if PER_CLASS:  # Move both pointers to the class's own alpha.
+    if ALPHA_PER_CLASS:  # Move both pointers to the class's own alpha.
         object_alpha += class_index
         background_alpha += class_index
     alpha_t = tl.where(is_object, tl.load(object_alpha), tl.load(background_alpha))
@@ -116,8 +116,8 @@ def focal_kernel(  # type: ignore[no-untyped-def]
 
     weight = tl.load(weights + anchor, mask=in_range, other=0.0)
     factor = tl.exp(gamma * log_error) * alpha_t * weight
-    if PARTIAL:
-        image = anchor // per_image
+    if HAS_UNLABELLED_CLASSES:
+        image = anchor // anchors_per_image
         is_labelled = tl.load(labelled + image * classes + class_index, mask=in_range, other=0) != 0
         factor = tl.where(is_labelled | (label != classes), factor, 0.0)
 
@@ -181,14 +181,14 @@ def _launch(
             count=logits.numel(),
             classes=logits.shape[1],
             inner=logits.shape[2],
-            per_image=labels.numel() // images,
+            anchors_per_image=labels.numel() // images,
             background=background,
             gamma=gamma,
             cutoff=cutoff,
-            PER_CLASS=len(object_alpha) > 1,
+            ALPHA_PER_CLASS=len(object_alpha) > 1,
             SOFT=scores is not None,
             QUALITY=quality,
-            PARTIAL=labelled is not None,
+            HAS_UNLABELLED_CLASSES=labelled is not None,
             LEVELS=level_count,
             BACKWARD=loss_grad is not None,
             BLOCK=BLOCK,
@@ -202,9 +202,9 @@ _launch.register_fake(_empty_output)
 def _operator_arguments(targets: ClassTargets, focal: Focal) -> dict[str, Any]:
     targets = targets.rearranged(Tensor.contiguous)
     weights = targets.weights.float()
-    object_alpha, background_alpha = focal.balance(weights)
+    object_alpha, background_alpha = focal.alphas(weights)
     return dict(
-        level_count=1 if targets.levels is None else targets.levels.number,
+        level_count=1 if targets.levels is None else targets.levels.num_levels,
         labels=targets.labels,
         weights=weights,
         scores=None if targets.scores is None else targets.scores.float(),

@@ -6,9 +6,9 @@ norm(conv(x)) is itself a convolution. For each output channel,
     folded weight = weight * scale
     folded bias = beta - mean * scale
 
-All the layers' weights are laid end to end in one matrix. Its rows are short enough that each lies
-within one output channel, and so has one scale. The number of operations then does not grow with
-the number of layers.
+All the layers' weights are laid end to end in one matrix, so the number of operations does not grow
+with the number of layers. The matrix's width is the greatest common divisor of the layers' numbers
+of weights per output channel. So no row straddles two channels, and each row has one scale.
 """
 
 import math

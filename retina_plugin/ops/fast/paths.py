@@ -1,4 +1,4 @@
-"""Which of two ways a training step is computed. Both give the same result.
+"""Which of two ways a training step is computed. For finite outputs, both give the same result.
 
 A CPU spends its time on arithmetic, so its path skips the anchors and cells that don't matter. A
 GPU spends its time on kernel launches and host syncs, so its path takes the whole batch at once, in

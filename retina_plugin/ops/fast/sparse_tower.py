@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 # A layer runs as a normal conv when more than this share of its cells is needed. A sparse layer
 # holds nine copies of each cell, so above this share it saves no time and costs memory.
-CROWDED = 0.25
+CROWDED_SHARE = 0.25
 
 
 def sparse_tower(
@@ -36,12 +36,12 @@ def _run_level(
     convs: Sequence[nn.Conv2d], matrices: Sequence[Tensor], x: Tensor, mask: Tensor
 ) -> Tensor:
     last_layer = len(convs) - 1
-    # needed[i] is what layer i reads, and needed[i + 1] is what it must write.
+    # needed[i] masks the cells that layer i reads, and needed[i + 1] those that it must write.
     needed = [mask]
     for _ in convs:
         needed.insert(0, _dilate(needed[0]))
 
-    # The masks shrink with depth, so the crowded layers are the first ones.
+    # The masks shrink with depth, so the layers that run as normal convs are the first ones.
     dense_layers = sum(_is_crowded(cells) for cells in needed[1:])
     for layer in range(dense_layers):
         x = convs[layer](x)
@@ -63,7 +63,7 @@ def _run_level(
 
 
 def _is_crowded(mask: Tensor) -> bool:
-    return int(mask.sum()) > CROWDED * mask.numel()
+    return int(mask.sum()) > CROWDED_SHARE * mask.numel()
 
 
 def _dilate(mask: Tensor) -> Tensor:

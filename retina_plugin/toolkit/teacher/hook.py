@@ -152,10 +152,12 @@ class TeacherHook(RunExtension):
         self._kept = {}
         with torch.no_grad():
             preprocessors = teacher.data_preprocessor, student.data_preprocessor
-            shown = distillation.shown_to(*preprocessors, images)
+            shown = distillation.renormalise_for_teacher(*preprocessors, images)
             theirs = teacher.extract_feat(shown)
         if self._by_features:
-            pairs = distillation.paired(kept[self._neck], theirs, images.shape[2], shown.shape[2])
+            pairs = distillation.paired_maps(
+                kept[self._neck], theirs, images.shape[2], shown.shape[2]
+            )
             if not pairs:
                 raise UserError(f'No map of the teacher {self.checkpoint} has the stride of ours.')
             losses['loss_teacher_features'] = self.features * distillation.feature_loss(pairs)

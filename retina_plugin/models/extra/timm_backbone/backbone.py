@@ -23,8 +23,8 @@ from retina_plugin.models.extra.timm_backbone.transformer import sharpen_attenti
 from retina_plugin.models.extra.timm_backbone.windows import Windows, shortfall
 
 _STRIDES = [8, 16, 32]
-_CELL = _STRIDES[-1]  # The side in image pixels of a cell of the coarsest map.
-_TOKEN = 16  # The side in image pixels of a transformer's token, whatever its patch size.
+_CELL_PX = _STRIDES[-1]  # The side in image pixels of a cell of the coarsest map.
+_TOKEN_PX = 16  # The side in image pixels of a transformer's token, whatever its patch size.
 
 
 @MODELS.register_module()
@@ -42,7 +42,8 @@ class TimmBackbone(BaseModule):
     Args:
         name: A timm architecture, such as 'convnext_tiny' or 'vit_small_patch14_dinov2'.
         trained_blocks: For a transformer, train only this many of its last blocks.
-        tapped_blocks: For a transformer, the blocks whose tokens are joined. By default the last.
+        tapped_blocks: For a transformer, the blocks whose output tokens are concatenated to make
+            the maps. By default, only the last block.
         stem_channels: For a transformer, the width of each half of the stride 8 map.
         window: For a transformer, the side in pixels of the images that it trains on. It reads a
             larger image in overlapping windows of that side, as it is less exact at other sizes.
@@ -110,15 +111,16 @@ class TimmBackbone(BaseModule):
         else:
             self._adapt_stages()
             self._fixed_cells = self._fixed_size_in_cells(options)
+            taps_only_the_last = not tapped_blocks or list(tapped_blocks) == [-1]  # The default.
             # These are not refused, because a config may inherit them from a transformer's.
             unused = {
                 'window': window,
                 'reach': reach,
                 'mixed_channels': mixed_channels,
-                'tapped_blocks': list(tapped_blocks or ()) not in ([], [-1]),
+                'tapped_blocks': None if taps_only_the_last else tapped_blocks,
             }
-        for setting, is_set in unused.items():
-            if is_set:
+        for setting, value in unused.items():
+            if value:
                 print_log(f"The backbone's {setting} has no effect on {name}.", 'current')
 
     def _adapt_stages(self) -> None:
@@ -134,13 +136,14 @@ class TimmBackbone(BaseModule):
     def _fixed_size_in_cells(self, options: dict[str, Any]) -> tuple[int, int] | None:
         """The only input size that the network takes, in cells. None if it takes any size."""
         published = self.net.pretrained_cfg
-        if not published.get('fixed_input_size') or not options.get('strict_img_size', True):
+        has_fixed_size = published.get('fixed_input_size') and options.get('strict_img_size', True)
+        if not has_fixed_size:
             return None
         size = options.get('img_size', published['input_size'][1:])
         height, width = (size, size) if isinstance(size, int) else size
-        if height % _CELL or width % _CELL:
-            raise UserError(f'{self.name} takes only {size} px, which {_CELL} must divide.')
-        return height // _CELL, width // _CELL
+        if height % _CELL_PX != 0 or width % _CELL_PX != 0:
+            raise UserError(f'{self.name} takes only {size} px, which {_CELL_PX} must divide.')
+        return height // _CELL_PX, width // _CELL_PX
 
     def _adapt_transformer(self, tapped_blocks: Sequence[int], trained_blocks: int | None) -> None:
         depth = len(self.net.blocks)
@@ -156,7 +159,7 @@ class TimmBackbone(BaseModule):
             self.net.requires_grad_(False)
             self.net.blocks[frozen_blocks:].requires_grad_(True)
         if self.window and self.reach:
-            patches = (self.window // _TOKEN) ** 2
+            patches = (self.window // _TOKEN_PX) ** 2
             sharpen_attention(self.net, self.name, patches + self.net.num_prefix_tokens)
 
     def _add_pyramid_layers(self, stem_channels: int, mixed_channels: int | None) -> None:
@@ -240,24 +243,24 @@ class TimmBackbone(BaseModule):
 
     def _stage_maps_by_windows(self, images: Tensor, window: tuple[int, int]) -> tuple[Tensor, ...]:
         window_rows, window_columns = window
-        rows = images.shape[2] // _CELL
-        columns = images.shape[3] // _CELL
+        rows = images.shape[2] // _CELL_PX
+        columns = images.shape[3] // _CELL_PX
 
         # An image that is smaller than the window is padded, below and on the right.
         added_rows = shortfall(rows, window_rows)
         added_columns = shortfall(columns, window_columns)
-        padded = F.pad(images, (0, added_columns * _CELL, 0, added_rows * _CELL))
+        padded = F.pad(images, (0, added_columns * _CELL_PX, 0, added_rows * _CELL_PX))
 
         windows = Windows((rows + added_rows, columns + added_columns), window, images.device)
-        crops = windows.cut(padded, per_cell=_CELL)
+        crops = windows.cut(padded, per_cell=_CELL_PX)
         # The crops have this shape already, but an exported graph must be told that it is fixed.
-        crops = crops.reshape(-1, 3, window_rows * _CELL, window_columns * _CELL)
+        crops = crops.reshape(-1, 3, window_rows * _CELL_PX, window_columns * _CELL_PX)
 
         maps = []
         for crop_maps, channels, stride in zip(
             self._stage_maps(crops), self.out_channels, _STRIDES
         ):
-            per_cell = _CELL // stride
+            per_cell = _CELL_PX // stride
             joined = windows.join(crop_maps, channels, per_cell)
             without_padding = joined[..., : rows * per_cell, : columns * per_cell]
             maps.append(without_padding)
@@ -271,8 +274,8 @@ class TimmBackbone(BaseModule):
 
     def _token_map(self, images: Tensor) -> Tensor:
         """The tapped blocks' tokens, as a (B, C, H / 16, W / 16) map."""
-        rows = images.shape[2] // _TOKEN
-        columns = images.shape[3] // _TOKEN
+        rows = images.shape[2] // _TOKEN_PX
+        columns = images.shape[3] // _TOKEN_PX
         # Resized so that 16 px of the image fill one patch, which is 14 px for DINOv2.
         patch_height, patch_width = self.net.patch_embed.patch_size
         resized = F.interpolate(
@@ -282,8 +285,13 @@ class TimmBackbone(BaseModule):
         if self.window is None:
             return tapped_tokens(self.net, patches, self.tapped, reach=None)
 
-        reach_in_tokens = self.reach // _TOKEN if self.reach else None
-        side = reach_in_tokens or self.window // _TOKEN
+        # The image is read in pieces of `reach` pixels a side if that is set, and else of `window`.
+        if self.reach:
+            side = self.reach // _TOKEN_PX
+            reach_in_tokens = side
+        else:
+            side = self.window // _TOKEN_PX
+            reach_in_tokens = None
         windows = Windows((rows, columns), (side, side), patches.device)
         tokens = tapped_tokens(self.net, windows.cut(patches), self.tapped, reach_in_tokens)
         return windows.join(tokens, self._tapped_channels)
@@ -313,7 +321,7 @@ def _check_network(name: str, options: dict[str, Any]) -> None:
 
 
 def _check_window(window: Any, reach: Any) -> None:
-    least = 2 * _TOKEN
+    least = 2 * _TOKEN_PX
     if window is not None and (type(window) is not int or window < least):
         raise UserError(f'window must be None or at least {least} px, not {window!r}.')
     if reach is None:

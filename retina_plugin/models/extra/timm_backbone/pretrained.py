@@ -87,11 +87,11 @@ def normalisation_of(name: str, source: str, weights: dict[str, Tensor]) -> Norm
     # Weights from the transformers library have a config beside them that is not in timm's format.
     if not _has_transformers_names(weights):
         config = settings_beside(source)
-        pixels = config.get('pretrained_cfg') or config
-        if config.get('architecture') == name and 'mean' in pixels:
-            return Normalisation.of(pixels['mean'], pixels.get('std'))
+        pixel_settings = config.get('pretrained_cfg') or config
+        if config.get('architecture') == name and 'mean' in pixel_settings:
+            return Normalisation.of(pixel_settings['mean'], pixel_settings.get('std'))
 
-    example_tags: dict[Normalisation, str] = {}
+    example_tags: dict[Normalisation, str] = {}  # One tag for each distinct normalisation.
     for tag, normalisation in by_tag.items():
         example_tags.setdefault(normalisation, tag)
     if len(example_tags) == 1:

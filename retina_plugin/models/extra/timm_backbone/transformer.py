@@ -28,19 +28,19 @@ def tapped_tokens(net: Any, patches: Tensor, tapped: Sequence[int], reach: int |
     tokens = net.patch_embed.norm(tokens)
     prefix = _prefix_tokens(net, tokens)
     if net.pos_embed is not None:
-        # The embedding starts with the prefix tokens' positions, if they have any.
-        prefix_positions = 0 if net.no_embed_class else net.num_prefix_tokens
-        embedding = net.pos_embed[:, prefix_positions:].transpose(1, 2)  # (1, C, H * W)
+        # The embedding starts with the class and register tokens' positions, if they have any.
+        prefix_length = 0 if net.no_embed_class else net.num_prefix_tokens
+        embedding = net.pos_embed[:, prefix_length:].transpose(1, 2)  # (1, C, H * W)
         embedding = embedding.unflatten(2, net.patch_embed.grid_size)  # (1, C, H, W)
         if reach is None:
             positions = _fitted_positions(embedding, rows, columns)
         elif net.training:
-            positions = _random_positions(embedding, reach, rows, columns, images=len(tokens))
+            positions = _random_positions(embedding, reach, rows, columns, batch_size=len(tokens))
         else:
             positions = _middle_positions(embedding, reach, rows, columns)
         tokens = tokens + positions
-        if prefix_positions:
-            prefix = prefix + net.pos_embed[:, :prefix_positions]
+        if prefix_length > 0:
+            prefix = prefix + net.pos_embed[:, :prefix_length]
 
     prefix = prefix.expand(tokens.shape[0], -1, -1)
     tokens = torch.cat([prefix, tokens], dim=1)
@@ -72,12 +72,12 @@ def _fitted_positions(embedding: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _random_positions(
-    embedding: Tensor, reach: int, rows: int, columns: int, images: int
+    embedding: Tensor, reach: int, rows: int, columns: int, batch_size: int
 ) -> Tensor:
-    """(images, rows * columns, C): for each image, a random crop of the resized embedding."""
+    """(batch_size, rows * columns, C): for each image, a random crop of the resized embedding."""
     device = embedding.device
-    tops = torch.randint(reach - rows + 1, (images, 1), device=device)
-    lefts = torch.randint(reach - columns + 1, (images, 1), device=device)
+    tops = torch.randint(reach - rows + 1, (batch_size, 1), device=device)
+    lefts = torch.randint(reach - columns + 1, (batch_size, 1), device=device)
     row_indices = tops + torch.arange(rows, device=device)
     column_indices = lefts + torch.arange(columns, device=device)
     return _positions_at(embedding, reach, row_indices, column_indices)
@@ -106,7 +106,7 @@ def _positions_at(embedding: Tensor, reach: int, rows: Tensor, columns: Tensor) 
     """
     resized = F.interpolate(embedding, (reach, reach), mode='bicubic')
     table = resized[0].flatten(1).T  # (reach * reach, C)
-    cells = rows[:, :, None] * reach + columns[:, None]  # (B, R, S)
+    cells = rows[:, :, None] * reach + columns[:, None, :]  # (B, R, S)
     return F.embedding(cells.flatten(1), table)
 
 

@@ -78,11 +78,11 @@ def _cells_by_window(cells: Tensor, side: int) -> Tensor:
     # to the last window. It is 0 if one window covers the axis.
     steps = cells[:-side:longest_step].shape[0]
 
-    # The windows are numbered from 0 to `steps`, and spread evenly.
-    numbers = cells[: steps + 1]
-    last_number = numbers[-1:]
-    starts = numbers * last_start // last_number.clamp(min=1)
-    return starts[:, None] + offsets
+    # The windows' starts are spread evenly: an integer linspace(0, last_start, steps + 1).
+    window_indices = cells[: steps + 1]
+    last_index = window_indices[-1:]
+    starts = window_indices * last_start // last_index.clamp(min=1)
+    return starts[:, None] + offsets[None, :]
 
 
 def _positions_in(cells: Tensor, per_cell: int) -> Tensor:
@@ -106,6 +106,6 @@ def _blending(positions: Tensor, by_window: Tensor) -> Tensor:
     distance_to_edge = torch.minimum(offsets + 1, side - offsets)
     weight_by_offset = distance_to_edge.float().square()
 
-    is_same_position = positions[:, None, None] == by_window  # (positions, windows, side)
+    is_same_position = positions[:, None, None] == by_window[None]  # (positions, windows, side)
     weights = (is_same_position * weight_by_offset).flatten(1)
     return weights / weights.sum(dim=1, keepdim=True)
