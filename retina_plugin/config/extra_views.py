@@ -21,6 +21,8 @@ from retina_plugin.runtime.images.input import MAX_ZOOM, ExtraView, Input
 _MOST_HALVINGS = 3  # From one view to the next coarser, whose least objects are then about 45 px.
 _OVERLAP = 0.9  # A coarser view answers from this share of the longest side that the last shows.
 _FINER_LIMIT = 1.5 * SMALLEST
+# Times the file's own resolution. That adds no detail, but an object of one cell is learned slowly.
+_MOST_ENLARGED = 2
 _SMALL_SHARE = 0.03  # Of a class. A finer view takes several times as long, so fewer don't get one.
 _SLIP = 3  # Pixels in the file. A thinner box is likelier a slip of the mouse than an object.
 
@@ -128,7 +130,7 @@ def _coarser_views(cfg: Config, main: Input, objects: Objects) -> list[ExtraView
 
 
 def _finer_views(cfg: Config, main: Input, objects: Objects) -> list[ExtraView]:
-    """One that enlarges the smallest class enough, up to the images' own resolution."""
+    """One that enlarges the smallest class enough, up to twice the images' own resolution."""
     shrunken = _worth_enlarging(objects)
     if not shrunken.any():
         return []
@@ -136,7 +138,7 @@ def _finer_views(cfg: Config, main: Input, objects: Objects) -> list[ExtraView]:
     classes = np.unique(objects.classes[shrunken])
     narrowest = min(np.median(widths[shrunken & (objects.classes == label)]) for label in classes)
     own_resolution = 1 / np.median(objects.factors[shrunken])
-    zoom = float(min(SMALL / narrowest, own_resolution, MAX_ZOOM))
+    zoom = float(min(SMALL / narrowest, _MOST_ENLARGED * own_resolution, MAX_ZOOM))
     return [ExtraView(round(zoom, 3), usual_side(cfg, main.resize), _FINER_LIMIT)]
 
 

@@ -65,9 +65,10 @@ def white_boxes(cfg):
         (FAST, (WIDE, 100, 900), dict(tile=256), 1 / 4, 225),
         (FAST, ((640, 640), 40, 560, 'usual'), {}, 1 / 2, 280),
         (FAST, ((640, 640), 40, 560, 'usual'), dict(image_size=1280), 1 / 2, 560),
-        (FAST, (WIDE, 400, 8), {}, 3.75, 8),
+        (FAST, (WIDE, 400, 8), {}, 7.5, 16),
+        (FAST, (WIDE, 400, 7), {}, 7.5, 14),
         (FAST, (WIDE, 400, 20, 'usual'), {}, 3, 16),
-        ('retinanet_r18_fpn_focal_small', (WIDE, 400, 10), {}, 6.25, 10),
+        ('retinanet_r18_fpn_focal_small', (WIDE, 400, 10), {}, 10, 16),
     ],
 )
 def test_training_shows_the_odd_objects_whole(tmp_path, config, shape, options, zoom, shown):
@@ -99,10 +100,10 @@ def test_check_says_by_class_what_training_will_see(tmp_path):
     checkup = rp.check(data, report=tmp_path / 'page')
     summary = checkup.as_dict()
     odd = summary['sizes']['by_class']['odd']
-    assert (odd['extra_views'], odd['too_small'], odd['median']) == (2, 0, 8)
+    assert (odd['extra_views'], odd['too_small'], odd['median']) == (2, 0, 16)
     assert summary['sizes']['by_class']['usual']['main_view'] == 30
     assert summary['anchors']['matched_by_class']['odd'] == 1
-    assert '3.75 times' in found(checkup.findings, 'extra_view')
+    assert '7.5 times' in found(checkup.findings, 'extra_view')
     assert 'extra views' in str(checkup) and 'extra views' in checkup.report.read_text()
 
     whole = rp.check(data, image_size=320)
