@@ -1,9 +1,11 @@
 """Drawn photographs and a fixed camera's frames, saved as splits in any size and quality."""
 
+from functools import reduce
+
 import numpy as np
 from PIL import Image, ImageDraw
 
-from retina_plugin.data.labels.records import plain_split
+from retina_plugin.data.labels.records import followed_by, plain_split
 
 SIZE = (320, 240)
 
@@ -39,6 +41,20 @@ def frames(numbers, side=8, still=(), noise=0):
         moving = [(x, y, x + side, y + side)] if side else []
         made.append(shot(0, [*still, *moving], noise, number))
     return made
+
+
+def saved_crops(folder, numbers):
+    """A split of like fruits with other spots, each cut out at its own size and boxed whole."""
+    splits = []
+    for number in numbers:
+        image = Image.new('RGB', (200, 200), 'white')
+        pen = ImageDraw.Draw(image)
+        pen.ellipse((20, 20, 180, 180), (90, 60, 40))
+        for x, y in np.random.default_rng(number).integers(50, 140, (4, 2)).tolist():
+            pen.ellipse((x, y, x + 9, y + 9), (200, 190, 60))
+        whole = [(0, 0, 200, 200)]
+        splits.append(saved(folder, [(image, whole)], 1 + number / 50, names=[str(number)]))
+    return reduce(followed_by, splits)
 
 
 def relabelled(shots, change):

@@ -32,10 +32,14 @@ def same_bytes(first: ImageFile, second: ImageFile) -> bool:
         return False
 
 
-def difference(first: ImageFile, second: ImageFile) -> float:
-    """The mean difference in grey levels, or infinity if any spot differs more than in a copy."""
+def difference(first: ImageFile, second: ImageFile, scale: float = 1) -> float:
+    """The mean difference in grey levels, or infinity if any spot differs more than in a copy.
+
+    Args:
+        scale: They are compared at this share of the smaller one's size.
+    """
     width, height = np.minimum(first.size, second.size).tolist()
-    shrink = min(_LONGEST / max(width, height, 1), 1)
+    shrink = min(_LONGEST / max(width, height, 1), scale)
     size = max(round(width * shrink), 1), max(round(height * shrink), 1)
     ours = _pixels(first, size)
     theirs = _pixels(second, size)
@@ -43,6 +47,11 @@ def difference(first: ImageFile, second: ImageFile) -> float:
     if ours is None or theirs is None or not _agree_everywhere(ours, theirs, at_edges):
         return math.inf
     return float(np.abs(ours[..., 0] - theirs[..., 0]).mean())
+
+
+def coarse_difference(first: ImageFile, second: ImageFile) -> float:
+    """`difference` without the finest detail, which a harsh resize spoils."""
+    return difference(first, second, 0.5)
 
 
 def is_augmented_copy(first: ImageFile, second: ImageFile) -> bool:

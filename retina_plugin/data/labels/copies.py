@@ -12,7 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from retina_plugin.data.images.comparing import difference, is_augmented_copy, same_bytes
+from retina_plugin.data.images.comparing import (
+    coarse_difference,
+    difference,
+    is_augmented_copy,
+    same_bytes,
+)
 from retina_plugin.data.images.fingerprints import FINGERPRINT, fingerprints_of
 from retina_plugin.data.images.look_alikes import (
     NEIGHBOURS,
@@ -120,7 +125,7 @@ def _confirmed(
     pairs: np.ndarray,
     suspects: np.ndarray = _NO_PAIRS,
 ) -> np.ndarray:
-    """The look-alikes whose pixels or boxes agree. Among frames, pixels must single out one.
+    """The look-alikes whose pixels agree. Among frames, those must single out one.
 
     Args:
         suspects: Pairs of frames to compare even if their sketches and boxes don't point to them.
@@ -140,11 +145,13 @@ def _confirmed(
     worth_it = ~among_frames | boxes_agree | is_suspect | stand_out(pairs, our_prints, their_prints)
     worth_it |= _have_same_pixels(our_prints, their_prints, pairs)
 
-    # A harsh resize spoils fine detail, and a photograph's boxes are proof enough.
+    # A resized photograph's boxes make up for fine detail, but no more: they may be placeholders.
     is_resized = (ours.images.size[pairs[:, 0]] != theirs.images.size[pairs[:, 1]]).any(axis=1)
-    proven = boxes_agree & is_resized & ~among_frames
-    gaps = np.where(proven, 0, np.inf)
-    gaps[worth_it & ~proven] = _compare(difference, ours, theirs, pairs[worth_it & ~proven])
+    coarsely = boxes_agree & is_resized & ~among_frames
+    finely = worth_it & ~coarsely
+    gaps = np.full(len(pairs), np.inf)
+    gaps[coarsely] = _compare(coarse_difference, ours, theirs, pairs[coarsely])
+    gaps[finely] = _compare(difference, ours, theirs, pairs[finely])
 
     # Where nothing moves, only the sensor's noise tells two frames apart.
     gaps[among_frames & saved_alike & (gaps > _SAVED_ALIKE)] = np.inf

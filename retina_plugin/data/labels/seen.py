@@ -141,18 +141,21 @@ class Seen:
         by_sketch = by_sketch[have_same_boxes(places.keep(unknown), self.places, by_sketch)]
         pairs = np.unique(np.concatenate([by_boxes, by_sketch]), axis=0)
         pairs[:, 0] = np.flatnonzero(unknown)[pairs[:, 0]]
-        pairs = pairs[look_alike(prints[pairs[:, 0]], self.fingerprints[pairs[:, 1]])]
+        # A harsh resize moves a sketch far. Boxes excuse that only if no other picture has them,
+        # as many do with a placeholder or an object that stands still.
         is_resized = (places.sizes[pairs[:, 0]] != self.places.sizes[pairs[:, 1]]).any(axis=1)
-        pairs = pairs[is_resized | self._barely_differ(prints, places, pairs)]
+        is_near = self._barely_differ(prints, places, pairs) | (is_resized & _is_only_match(pairs))
+        pairs = pairs[is_near & look_alike(prints[pairs[:, 0]], self.fingerprints[pairs[:, 1]])]
 
         # A camera's later frame can have a recorded one's boxes, if the object stands still or
         # comes back. It then has that one's encoding too, where a copy would have another.
         asked = prints[pairs[:, 0]]
         recorded = self.fingerprints[pairs[:, 1]]
         is_frame = asked['encoding'] == recorded['encoding']
-        is_frame[is_frame] = are_frames(self.fingerprints, pairs[is_frame, 1])
-        is_only_match = np.bincount(pairs[:, 0], minlength=len(prints))[pairs[:, 0]] == 1
-        is_saved_again = is_only_match & (distances(asked, recorded) <= _DRIFT_SAVED_ALIKE)
+        among_asked = are_frames(prints, pairs[is_frame, 0])
+        among_recorded = are_frames(self.fingerprints, pairs[is_frame, 1])
+        is_frame[is_frame] = among_asked | among_recorded
+        is_saved_again = _is_only_match(pairs) & (distances(asked, recorded) <= _DRIFT_SAVED_ALIKE)
         return pairs[~is_frame | is_saved_again]
 
     def _confirmed_by_sketch(
@@ -208,6 +211,11 @@ class Seen:
 
     def _keep(self, keep: np.ndarray) -> 'Seen':
         return Seen(self.fingerprints[keep], self.places.keep(keep), self.shares[keep])
+
+
+def _is_only_match(pairs: np.ndarray) -> np.ndarray:
+    """(P,) whether a pair's first picture is in no other pair."""
+    return np.bincount(pairs[:, 0])[pairs[:, 0]] == 1
 
 
 def _looked_up(keys: np.ndarray, known: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers.frames import SIZE, frames, photos, relabelled, saved, shot
-from PIL import Image, ImageEnhance
+from helpers.frames import SIZE, frames, photos, relabelled, saved, saved_crops, shot
+from PIL import Image, ImageDraw, ImageEnhance
 
 from retina_plugin.data.images import comparing, fingerprints, read_ahead
 from retina_plugin.data.labels import records
@@ -74,6 +74,29 @@ def test_any_number_of_copies_is_found(tmp_path, find):
         train = followed_by(train, saved(tmp_path / f'{index}', photos([0]), **way))
     val = saved(tmp_path / 'val', photos(range(3)), quality=80)
     assert find(train, val).tolist() == [[row, 0] for row in range(1, 11)]
+
+
+@pytest.mark.parametrize('find', [evident_copies, all_copies])
+def test_a_box_that_every_image_has_makes_no_copy(tmp_path, find):
+    train = saved_crops(tmp_path / 'train', range(6))
+    assert not len(find(train, saved_crops(tmp_path / 'val', range(6, 12))))
+
+
+@pytest.mark.parametrize('relabelling', [False, True])
+def test_a_still_objects_box_makes_no_copy_of_a_resized_frame(tmp_path, relabelling):
+    shots = relabelled(frames([0, 9], 14, PARKED), lambda _: PARKED)
+    smaller = saved(tmp_path / 'smaller', shots, 0.5)
+    assert all_copies(smaller, saved(tmp_path, shots[:1]), relabelling).tolist() == [[0, 0]]
+
+
+def test_a_photo_is_found_though_a_harsh_resize_lost_its_finest_lines(tmp_path):
+    photo, _ = shot(0, PARKED)
+    for y in range(5, 240, 41):
+        ImageDraw.Draw(photo).line((150, y, 170, y), 'white')
+    smaller = photo.resize((128, 96), Image.NEAREST)
+    train = saved(tmp_path / 'train', [(photo, PARKED)])
+    val = saved(tmp_path / 'val', [(smaller, [(8, 8, 24, 24)])])
+    assert evident_copies(train, val).tolist() == [[0, 0]]
 
 
 def test_before_training_only_the_pairs_in_doubt_are_decoded(tmp_path, decoded):

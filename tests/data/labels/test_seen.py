@@ -4,7 +4,7 @@ import base64
 
 import numpy as np
 import pytest
-from helpers.frames import frames, photos, relabelled, saved, shot
+from helpers.frames import frames, photos, relabelled, saved, saved_crops, shot
 from PIL import Image
 
 from retina_plugin.data.labels.records import followed_by
@@ -52,6 +52,23 @@ def test_frames_in_which_nothing_moves_are_new(tmp_path, still):
     seen = trained_on(saved(tmp_path / 'train', frames(range(6), 0, still, noise=3)))
     later = saved(tmp_path / 'later', frames(range(4, 10), 0, still, noise=3))
     assert seen.trained(later).tolist() == [1, 1] + [NEW] * 4
+
+
+def test_a_box_that_every_image_has_makes_no_copy(tmp_path):
+    seen = trained_on(saved_crops(tmp_path / 'train', range(6)))
+    assert (seen.trained(saved_crops(tmp_path / 'new', range(6, 12))) == NEW).all()
+
+
+def test_resized_frames_are_new_if_an_unlabelled_object_moves_beside_a_still_one(tmp_path):
+    shots = relabelled(frames([0, 3, 6, 12, 15, 18], 30, PARKED), lambda _: PARKED)
+    seen = trained_on(saved(tmp_path / 'train', shots[:3]))
+    assert seen.trained(saved(tmp_path / 'half', shots, 0.5)).tolist() == [1] * 3 + [NEW] * 3
+
+
+def test_a_cameras_frames_are_new_if_only_one_was_trained_on(tmp_path):
+    shots = frames(range(6), 0, PARKED, noise=6)
+    seen = trained_on(saved(tmp_path / 'train', shots[:1]))
+    assert seen.trained(saved(tmp_path / 'all', shots)).tolist() == [1] + [NEW] * 5
 
 
 def test_a_later_frame_is_new_though_its_object_is_where_another_was(tmp_path):
