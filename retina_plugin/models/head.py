@@ -78,7 +78,9 @@ class PriorRetinaHead(FastHead):
     ) -> None:
         if 'loss_cls' in kwargs:
             kwargs['loss_cls'] = _with_use_sigmoid(kwargs['loss_cls'])
-        init_cfg, prior_prob = prior_init.with_prior(init_cfg or _PAPER_INIT, prior_prob)
+        init_cfg = init_cfg or _PAPER_INIT
+        prior_prob = prior_init.resolve_prior(init_cfg, prior_prob)
+        init_cfg = prior_init.append_prior_step(init_cfg)
         super().__init__(num_classes, in_channels, *args, init_cfg=init_cfg, **kwargs)
         self.label_smoothing = label_smoothing
         self.soft_target = soft_target
@@ -99,7 +101,7 @@ class PriorRetinaHead(FastHead):
         self.prior_prob = prior_prob
         check_settings(self)
         self.check_settings_work_with_overrides()
-        if prior_prob != prior.COUNTED:
+        if prior_prob != prior.FROM_DATA:
             self.settle_score_thr()
 
     def prior_bias(self) -> Tensor:

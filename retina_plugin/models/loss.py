@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from retina_plugin.models.checks import loss as checks
 from retina_plugin.models.fast.fallback import record_methods
 from retina_plugin.ops.class_targets import ClassTargets, dense_targets
+from retina_plugin.ops.fast.constants import widen
 from retina_plugin.ops.fast.focal_sum import focal_loss_sum
 from retina_plugin.ops.focal import Focal, focal_loss
 
@@ -89,7 +90,7 @@ class CutoffFocalLoss(nn.Module):
         checks.check_target(target, pred)
         classes = pred.shape[-1]
         focal = self.settings(classes)
-        logits = torch.logit(pred.float(), eps=1e-7) if self.activated else pred
+        logits = torch.logit(widen(pred), eps=1e-7) if self.activated else pred
 
         if isinstance(target, tuple | list):
             labels, scores = target

@@ -15,7 +15,7 @@ from retina_plugin.errors import UserError
 from retina_plugin.models.targets.protocol import Head
 
 DEFAULT_PRIOR = 0.01
-COUNTED = 'data'  # A `prior_prob` that `CountedPriorHook` replaces with a number.
+FROM_DATA = 'data'  # A `prior_prob` that `CountedPriorHook` replaces with a number.
 FROM_PRIOR = 'prior'  # A `score_thr` that is replaced with the result of `score_floor`.
 Prior = float | Sequence[float] | str | None
 
@@ -82,7 +82,7 @@ def settle_prior(model_cfg: Any, counted: Prior) -> None:
     test_cfg = model_cfg.get('test_cfg') or {}
     if not isinstance(head_cfg, dict):
         return
-    if counted and head_cfg.get('prior_prob') == COUNTED:
+    if counted and head_cfg.get('prior_prob') == FROM_DATA:
         head_cfg['prior_prob'] = counted
     if test_cfg.get('score_thr') == FROM_PRIOR:
         prior_prob = head_cfg.get('prior_prob', DEFAULT_PRIOR)
@@ -91,7 +91,7 @@ def settle_prior(model_cfg: Any, counted: Prior) -> None:
 
 def _by_class(prior_prob: Prior, classes: int) -> list[float]:
     """Each class's pi. Raises a UserError if `prior_prob` does not give them."""
-    if prior_prob == COUNTED:
+    if prior_prob == FROM_DATA:
         raise UserError(
             "prior_prob='data' has not been counted here. `retina train` counts it, and stores the "
             "number in its checkpoints. Another runner needs dict(type='CountedPriorHook') in "

@@ -71,8 +71,9 @@ def pair_areas(first: Tensor, second: Tensor) -> PairAreas:
     outer = torch.maximum(first, second)
     boxes = torch.stack([first, second, inner, outer])  # (4 boxes, N, 4 edges)
 
-    corners = boxes.unflatten(2, (2, 2))  # (-x1, -y1) and (x2, y2)
-    sizes = corners.sum(dim=2)  # (4 boxes, N, 2): width and height.
+    signed_corners = boxes.unflatten(2, (2, 2))  # (-x1, -y1) and (x2, y2)
+    # width = -x1 + x2, and height = -y1 + y2. One sum takes fewer operations than adding slices.
+    sizes = signed_corners.sum(dim=2)  # (4 boxes, N, 2)
     # As in MMDetection, only the inner and the outer box are kept from having a negative size.
     # These are the lower bounds for (first, second, inner, outer).
     min_size_by_box = constant((-math.inf, -math.inf, 0.0, 0.0), sizes)

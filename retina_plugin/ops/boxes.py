@@ -27,9 +27,8 @@ class Anchors:
     def __init__(self, boxes: Tensor) -> None:
         self.boxes = boxes
         self.runs = as_runs(as_columns(boxes))
-        self.columns = self.runs.flatten(1)[
-            :, : len(boxes)
-        ]  # A view, without the last run's padding.
+        padded_columns = self.runs.flatten(1)  # A view, which ends in the last run's padding.
+        self.columns = padded_columns[:, : len(boxes)]
 
     def __len__(self) -> int:
         return len(self.boxes)

@@ -73,8 +73,9 @@ def reference_sum(logits: Tensor, targets: ClassTargets, focal: Focal) -> Tensor
     """The weighted focal loss, summed over anchors and classes: a scalar, or one for each level.
 
     Args:
-        logits: (outer, classes, inner). Rows of classes have inner = 1, and an NCHW map has
-            inner = H * W, so that neither has to be copied.
+        logits: Either rows viewed as (anchors, classes, 1), or an NCHW map viewed as
+            (B * A, classes, H * W), so that neither has to be copied. The first axis is called
+            `outer`, and the last `inner`.
         targets: For (outer, inner) anchors.
     """
     classes = logits.shape[1]

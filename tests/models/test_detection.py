@@ -65,3 +65,17 @@ def test_one_pass_gives_the_loss_and_the_boxes(settings, passes, either_path, mo
     assert_same((losses, fields(detections)), expected)
     assert len(detections[1]) > 0
     assert sum(weight is head.retina_cls.weight for weight in weights_used) <= passes * len(x)
+
+
+@pytest.mark.parametrize('rescale', [False, True])
+def test_proposals_are_rescaled_when_asked(rescale):
+    head = make_head().eval()
+    x = features()
+    batch = samples()
+    batch[1].set_metainfo(dict(scale_factor=(0.5, 2.0)))
+    proposal_cfg = head.test_cfg.copy()
+    proposal_cfg.max_per_img = 2
+    _, proposals = head.loss_and_predict(x, batch, proposal_cfg, rescale=rescale)
+    detections = head.predict(x, batch, rescale=rescale)
+    assert len(detections[1]) > 2
+    assert_same(fields(proposals), fields([found[:2] for found in detections]))

@@ -20,6 +20,7 @@ from retina_plugin.benchmarking.synthetic import synthetic_batch
 from retina_plugin.errors import UserError
 from retina_plugin.models import IgnoreStateAssigner, PriorRetinaHead
 from retina_plugin.models.fast.fallback import foreign_methods, overrides, record_methods
+from retina_plugin.models.targets.box_losses import box_loss_obstacles
 from retina_plugin.ops.fast.paths import gpu_path
 
 PARTS = [
@@ -294,3 +295,15 @@ def test_another_iou_calculator_is_used():
     assigner = IgnoreStateAssigner(iou_calculator=dict(type=Generous))
     priors = InstanceData(priors=torch.tensor([[900.0, 900, 910, 910]]))
     assert assigner.assign(priors, samples(boxes=1)[0].gt_instances).gt_inds.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ('loss_bbox', 'reason'),
+    [
+        (dict(type='L1Loss', reduction='sum'), "loss_bbox has reduction='sum'"),
+        (dict(type='MSELoss'), 'loss_bbox is MSELoss'),
+    ],
+)
+def test_the_box_loss_gives_its_real_reason_to_fall_back(loss_bbox, reason):
+    head = make_head(loss_bbox=loss_bbox)
+    assert next(box_loss_obstacles(head)) == reason

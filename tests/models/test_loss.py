@@ -146,3 +146,11 @@ def test_labels_with_scores_give_quality_focal_loss(reduction, activated, weight
         value = loss(x.sigmoid() if activated else x, target, weight)
         results.append((value, torch.autograd.grad(value.sum(), x)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_float64_probabilities_keep_their_precision():
+    p = torch.tensor([[0.123456789012, 0.999999]], dtype=torch.float64)
+    y = torch.tensor([[1.0, 0.0]], dtype=torch.float64)
+    loss = CutoffFocalLoss(activated=True, gamma=0, alpha=None, reduction='none')
+    expected = F.binary_cross_entropy(p, y, reduction='none')
+    torch.testing.assert_close(loss(p, y), expected, rtol=1e-9, atol=0)

@@ -287,3 +287,8 @@ def test_a_setting_with_no_effect_is_named_in_the_log(name, settings, named, log
     assert 'no effect' not in log.text
     TimmBackbone(name, **settings)
     assert f'{named} has no effect on {name}' in log.text
+
+
+def test_a_negative_number_of_trained_blocks_is_refused():
+    with pytest.raises(UserError, match='trained_blocks must be 0 or more, not -1'):
+        TimmBackbone(VIT, options=SMALL, trained_blocks=-1)

@@ -20,7 +20,7 @@ from retina_plugin.errors import UserError
 from retina_plugin.models.assigner import reads_predictions
 from retina_plugin.models.fast.fallback import overrides
 from retina_plugin.models.fast.stock_steps import STEPS
-from retina_plugin.models.prior import COUNTED, settle_prior, stored_prior
+from retina_plugin.models.prior import FROM_DATA, settle_prior, stored_prior
 from retina_plugin.models.targets.building import build_targets
 from retina_plugin.ops.extra.aligned import Predictions
 from retina_plugin.ops.matching import AnchorState
@@ -75,7 +75,7 @@ class CountedPriorHook(Hook):
 
 def _uncounted_head(runner: Runner) -> Any:
     head = getattr(bare_model(runner), 'bbox_head', None)
-    return head if getattr(head, 'prior_prob', None) == COUNTED else None
+    return head if getattr(head, 'prior_prob', None) == FROM_DATA else None
 
 
 def _settle(runner: Runner, head: Any, prior: Any) -> None:

@@ -4,7 +4,7 @@ from mmdet.models.losses import GHMC, QualityFocalLoss
 
 from retina_plugin.errors import UserError
 from retina_plugin.models.fast.detection import has_plain_sigmoid
-from retina_plugin.models.prior import COUNTED
+from retina_plugin.models.prior import FROM_DATA
 from retina_plugin.models.targets.protocol import Head
 
 _SOFT_TARGETS = (None, 'iou', 'anchor_iou')
@@ -13,7 +13,7 @@ _PADDING_RULES = ('pad_shape', 'center')
 
 def check_settings(head: Head) -> None:
     """Raise a UserError for a setting that is out of range, or can't go with another."""
-    if head.prior_prob != COUNTED:
+    if head.prior_prob != FROM_DATA:
         head.prior_bias()  # Raises a UserError for a bad `prior_prob`.
     _check_missing_labels(head)
     _check_soft_targets(head)
@@ -35,7 +35,7 @@ def _check_missing_labels(head: Head) -> None:
     if threshold is None:
         return
     # A prior that is still to be counted is checked when it is set.
-    fresh_score = 0 if head.prior_prob == COUNTED else head.prior_bias().sigmoid().max()
+    fresh_score = 0 if head.prior_prob == FROM_DATA else head.prior_bias().sigmoid().max()
     is_in_range = fresh_score < threshold < 1
     if not head.use_sigmoid_cls or not is_in_range:
         raise UserError(

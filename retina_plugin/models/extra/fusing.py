@@ -12,9 +12,7 @@ from torchvision.ops import batched_nms, box_iou
 
 _BLOCK = 1024  # Boxes are compared with the kept boxes this many at a time, to bound the memory.
 
-# Each box joins one of the boxes that NMS kept. From the highest priority down, that is: itself,
-# a box of its class over the IoU threshold, a box of its class under the threshold (whose priority
-# is their IoU, from 0 to 1), and a box of another class.
+# See the table in `_object_ids`.
 _PRIORITY_ITSELF = 3
 _PRIORITY_OVERLAPPING = 2
 _PRIORITY_OTHER_CLASS = -1
@@ -55,7 +53,15 @@ def fuse(views: Sequence[ViewBoxes], iou: float) -> ViewBoxes:
 
 
 def _object_ids(found: ViewBoxes, rows: Tensor, kept: Tensor, iou: float) -> Tensor:
-    """For each of the boxes at `rows` in `found`, the position in `kept` of the one it joins."""
+    """For each of the boxes at `rows` in `found`, the position in `kept` of the one it joins.
+
+    A box joins the kept box with the highest priority:
+
+        3        itself
+        2        same class, with an IoU over the threshold
+        0 to 1   same class, with any other IoU: the priority is that IoU
+        -1       another class
+    """
     overlaps = box_iou(found.boxes[rows], found.boxes[kept])
     same_class = found.labels[rows, None] == found.labels[None, kept]
     priorities = torch.where(same_class, overlaps, _PRIORITY_OTHER_CLASS)

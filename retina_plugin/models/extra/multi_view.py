@@ -86,16 +86,18 @@ class MultiViewRetinaNet(ChannelsLastRetinaNet):
         test_cfg = head.test_cfg
         head.test_cfg = ConfigDict(test_cfg, **_VIEW_TEST_CFG)
         try:
-            by_view = [self._detect(batch_inputs, batch_data_samples, view) for view in self.views]
+            detections_by_view = [
+                self._detect(batch_inputs, batch_data_samples, view) for view in self.views
+            ]
             # The original view comes last, for hooks that keep the features of the latest pass.
             samples = super().predict(batch_inputs, batch_data_samples, rescale=False)
         finally:
             head.test_cfg = test_cfg
 
-        for image, sample in enumerate(samples):
-            image_views = [_detections(sample)]
-            image_views += [by_image[image] for by_image in by_view]
-            boxes, scores, labels = fuse(image_views, _SAME_OBJECT_IOU)
+        for index, sample in enumerate(samples):
+            detections = [_detections(sample)]
+            detections += [view_detections[index] for view_detections in detections_by_view]
+            boxes, scores, labels = fuse(detections, _SAME_OBJECT_IOU)
             joined = InstanceData(bboxes=boxes, scores=scores, labels=labels)
             candidates = joined[scores > test_cfg.get('score_thr', 0)]
             sample.pred_instances = head._bbox_post_process(

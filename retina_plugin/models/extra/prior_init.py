@@ -15,8 +15,13 @@ _SMALLEST_PRIOR_BIAS = 1.0
 _SAME_PRIOR_TOLERANCE = 0.01  # Relative. A config may round its bias, such as -2.94 for 0.05.
 
 
-def with_prior(init_cfg: Any, prior_prob: Prior) -> tuple[list[dict], Prior]:
-    """`init_cfg` with a step that writes the prior, and the prior that this step will write.
+def append_prior_step(init_cfg: Any) -> list[dict]:
+    """The steps of `init_cfg`, and then one that writes the prior into the class bias."""
+    return [*_as_list(init_cfg), {'type': 'PriorBias'}]
+
+
+def resolve_prior(init_cfg: Any, prior_prob: Prior) -> Prior:
+    """The head's prior: the one that `init_cfg` states, or else `prior_prob`.
 
     MMDetection's configs state the prior as a bias in `init_cfg`. Such a prior wins over a
     `prior_prob` of 0.01, even an explicit one, because configs inherit that from the main config.
@@ -24,15 +29,14 @@ def with_prior(init_cfg: Any, prior_prob: Prior) -> tuple[list[dict], Prior]:
     Raises:
         UserError: `init_cfg` states a prior, and `prior_prob` is neither that prior nor 0.01.
     """
-    steps = _as_list(init_cfg)
-    for stated in _stated_priors(steps):
+    for stated in _stated_priors(_as_list(init_cfg)):
         if prior_prob != DEFAULT_PRIOR and not _is_same_prior(prior_prob, stated):
             raise UserError(
                 f'prior_prob is {prior_prob}, but init_cfg gives retina_cls a prior of {stated}. '
                 'Remove one of them.'
             )
         prior_prob = stated
-    return [*steps, {'type': 'PriorBias'}], prior_prob
+    return prior_prob
 
 
 def init_weights_keeping_prior(head: Any, *args: Any, **kwargs: Any) -> None:

@@ -63,7 +63,8 @@ def overrides_in_bases(part: Any, cls: type, name: str) -> Iterator[str]:
     """The changes to the method `name` in the classes that come after `cls` in `part`'s MRO.
 
     Such a change runs only if `cls` calls `super()`, which a fast path does not. It is a patch of
-    one of MMDetection's classes, or an override in `Theirs` of `class Both(Ours, Theirs)`.
+    one of MMDetection's classes, or a method of a later base class: for example, a method of
+    `OtherHead` in `class MyHead(PriorRetinaHead, OtherHead)`.
     """
     classes = type(part).__mro__
     later_classes = classes[classes.index(cls) + 1 :]

@@ -89,18 +89,17 @@ class FastHead(StockSteps):
         """What `loss` and `predict` give, from one pass of the subnets."""
         self.settle_score_thr()
         if proposal_cfg is not None:  # The head is the first stage of a two-stage detector.
+            if rescale:  # Stock's method can't rescale.
+                return self._dense_loss_and_predict(x, batch_data_samples, proposal_cfg, rescale)
             return super().loss_and_predict(x, batch_data_samples, proposal_cfg)
         if any(overrides(self, 'loss', 'predict')):
             return self.loss(x, batch_data_samples), self.predict(x, batch_data_samples, rescale)
 
-        instances, ignored, metas = unpack_gt_instances(batch_data_samples)
         trains_sparsely = self._can_match_before_forward() and not any(box_loss_obstacles(self))
         if not trains_sparsely or not self._predicts_sparsely(x):
-            logits, deltas = self(x)
-            losses = self.loss_by_feat(logits, deltas, instances, metas, ignored)
-            found = self.predict_by_feat(logits, deltas, batch_img_metas=metas, rescale=rescale)
-            return losses, found
+            return self._dense_loss_and_predict(x, batch_data_samples, cfg=None, rescale=rescale)
 
+        instances, ignored, metas = unpack_gt_instances(batch_data_samples)
         grid = self.anchor_cache.grid(x)
         targets = build_targets(self, grid, instances, metas, ignored)
         logits = self.class_logits(x)
@@ -146,6 +145,18 @@ class FastHead(StockSteps):
         subnet = nn.Sequential(*self.cls_convs, self.retina_cls)
         return [subnet(level) for level in x]
 
+    def _dense_loss_and_predict(
+        self, x: Sequence[Tensor], samples: SampleList, cfg: ConfigDict | None, rescale: bool
+    ) -> tuple[dict[str, Any], list[InstanceData]]:
+        """`loss_and_predict` with the subnets run on every anchor. No `cfg` means `test_cfg`."""
+        instances, ignored, metas = unpack_gt_instances(samples)
+        logits, deltas = self(x)
+        losses = self.loss_by_feat(logits, deltas, instances, metas, ignored)
+        found = self.predict_by_feat(
+            logits, deltas, batch_img_metas=metas, cfg=cfg, rescale=rescale
+        )
+        return losses, found
+
     def _can_match_before_forward(self) -> bool:
         """Whether anchors can be matched before the subnets run, which lets those skip work."""
         if is_traced() or reads_predictions(self.assigner):
@@ -168,11 +179,10 @@ class FastHead(StockSteps):
             wanted = subnets.is_small_batch(self, x)
         if not wanted:
             return False
-        has_plain_subnets = bool(subnets.plain_class_convs(self)) and bool(
-            subnets.plain_box_convs(self)
-        )
+        if not subnets.plain_class_convs(self) or not subnets.plain_box_convs(self):
+            return False
         loss_obstacles = chain(class_loss_obstacles(self), box_loss_obstacles(self))
-        return has_plain_subnets and not any(loss_obstacles)
+        return not any(loss_obstacles)
 
     def _has_sparse_box_subnet(self, x: Sequence[Tensor]) -> bool:
         on_cpu = not takes_gpu_path(x[0].device)

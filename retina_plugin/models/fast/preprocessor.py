@@ -99,7 +99,8 @@ def _is_list_of_cpu_images(data: dict, device: torch.device) -> bool:
     dtypes = {image.dtype for image in images}
     if len(dtypes) != 1:
         return False
-    # MMEngine's batch keeps the images' memory layout, which decides how a CPU's convs round.
+    # Our batch is always contiguous, and a CPU's convs round differently in another memory layout.
+    # So on a CPU, other layouts are left to MMEngine, which keeps results bit-identical.
     return takes_gpu_path(device) or all(image.is_contiguous() for image in images)
 
 

@@ -77,7 +77,7 @@ class StockSteps(RetinaHead):
         if self.guided_loss:
             dropped.append('guided_loss')
         suspects = overrides(self, 'loss_by_feat', 'loss')
-        _raise_if_overridden(dropped, suspects, skipped_super=True)
+        _refuse_settings_if_overridden(dropped, suspects, skipped_super=True)
         return losses
 
     def stock_loss_by_feat(
@@ -89,7 +89,7 @@ class StockSteps(RetinaHead):
         ignored: Sequence[InstanceData | None] | None,
     ) -> dict[str, Any]:
         """Stock's `loss_by_feat`. Raises UserError where it would drop one of our settings."""
-        _raise_if_overridden(_unsupported_data(metas), self.overridden_steps())
+        _refuse_settings_if_overridden(_unsupported_data(metas), self.overridden_steps())
         self.check_settings_work_with_overrides()
         self.trace = Trace(reached_loss_by_feat=True)
         losses = super().loss_by_feat(logits, deltas, instances, metas, ignored)
@@ -104,9 +104,11 @@ class StockSteps(RetinaHead):
         suspects = ['_get_targets_single', 'get_targets']  # These record the boxes' scores.
         if not self.trace.made_soft_targets:
             suspects.insert(0, 'loss_by_feat_single')
-        _raise_if_overridden(dropped, overrides(self, *suspects), skipped_super=True)
-        # None of the suspects is overridden, so blame any method that is.
-        _raise_if_overridden(dropped, self.overridden_steps())
+        overridden_suspects = list(overrides(self, *suspects))
+        if overridden_suspects:
+            _refuse_settings_if_overridden(dropped, overridden_suspects, skipped_super=True)
+        else:  # Blame any method that is overridden.
+            _refuse_settings_if_overridden(dropped, self.overridden_steps())
 
     def get_targets(
         self,
@@ -222,7 +224,7 @@ class StockSteps(RetinaHead):
         settings = list(self._unsupported_settings())
         if isinstance(getattr(self, 'assigner', None), ATSSAssigner):
             settings.append('ATSSAssigner')
-        _raise_if_overridden(settings, self.overridden_steps())
+        _refuse_settings_if_overridden(settings, self.overridden_steps())
 
     def _inside(self, anchors: Tensor, valid_flags: Tensor, meta: dict) -> Tensor:
         """The mask of the anchors that stock gives to the assigner."""
@@ -258,7 +260,7 @@ def _unsupported_data(metas: Sequence[dict]) -> Iterator[str]:
         yield 'Data that leaves some classes unlabelled'
 
 
-def _raise_if_overridden(
+def _refuse_settings_if_overridden(
     settings: Iterable[str], changes: Iterable[str], skipped_super: bool = False
 ) -> None:
     """Raise a UserError if one of `settings` is in use and a method is overridden.

@@ -90,8 +90,10 @@ class BoxRows:
 
 def box_loss_obstacles(head: Head) -> Iterator[str]:
     """The reasons why `loss_bbox` must be called on each level's rows."""
-    if type(head.loss_bbox) not in _ONE_PASS_LOSSES or head.loss_bbox.reduction != 'mean':
+    if type(head.loss_bbox) not in _ONE_PASS_LOSSES:
         yield f'loss_bbox is {type(head.loss_bbox).__name__}'
+    elif head.loss_bbox.reduction != 'mean':
+        yield f'loss_bbox has reduction={head.loss_bbox.reduction!r}'
     yield from hooks_and_overrides(head.loss_bbox)
 
 
@@ -132,7 +134,7 @@ def _totals_from_objects(
     object_deltas = widen(marked_rows(deltas, is_object))
     rows = BoxRows(head, object_deltas, targets.anchors[anchor], boxes)
 
-    ious = targets.quality
+    ious = targets.quality  # Task-aligned matching's quality replaces the IoU as the soft target.
     if ious is None and head.soft_target:
         object_ious = rows.soft_target_ious()
         ious = object_ious.new_zeros(is_object.shape)
@@ -200,4 +202,4 @@ def _rows_of_every_anchor(head: Head, deltas: Tensor, targets: Targets) -> BoxRo
 def _ious_of_every_anchor(rows: BoxRows, targets: Targets) -> Tensor | None:
     if targets.quality is None and rows.head.soft_target:
         return rows.soft_target_ious().view_as(targets.is_object)
-    return targets.quality
+    return targets.quality  # Task-aligned matching's quality replaces the IoU as the soft target.

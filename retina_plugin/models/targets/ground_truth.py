@@ -72,26 +72,25 @@ def collate_ground_truth(
 
 
 def _padded_boxes(images: Sequence[InstanceData | None], like: Tensor) -> PaddedBoxes:
-    coordinates = []
+    image_boxes = []
     for image in images:
-        if image is None or 'bboxes' not in image:
-            no_boxes = like[:0]
-            coordinates.append(no_boxes.flatten())
-        else:
-            coordinates.append(get_box_tensor(image.bboxes).flatten())
-    lengths = [len(values) // 4 for values in coordinates]
-    padded = _stack_padded(coordinates, 4 * max(lengths), like)
-    boxes = padded.float().unflatten(1, (-1, 4))  # (B, M * 4) to (B, M, 4)
-    return PaddedBoxes(boxes, lengths)
+        boxes = like[:0]  # No boxes.
+        if image is not None and 'bboxes' in image:
+            boxes = get_box_tensor(image.bboxes)
+        image_boxes.append(boxes.reshape(-1, 4))  # An empty tensor may have any shape.
+    lengths = [len(boxes) for boxes in image_boxes]
+    padded = _stack_padded(image_boxes, max(lengths), like)  # (B, M, 4)
+    return PaddedBoxes(padded.float(), lengths)
 
 
 def _stack_padded(rows: Sequence[Tensor], length: int, like: Tensor) -> Tensor:
-    """(rows, length), with zeros after each row's values. `pad_sequence` would copy row by row."""
-    zeros = like.new_zeros(length)
+    """(rows, length, ...), with zeros after each row. `pad_sequence` would copy row by row."""
+    padded_shape = (length, *rows[0].shape[1:])
+    zeros = like.new_zeros(padded_shape)
     pieces = []
     for row in rows:
         pieces += [row, zeros[len(row) :]]
-    return torch.cat(pieces).view(len(rows), length)
+    return torch.cat(pieces).view(len(rows), *padded_shape)
 
 
 def _labelled_classes(metas: Sequence[dict], classes: int, like: Tensor) -> Tensor | None:

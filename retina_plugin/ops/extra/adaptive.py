@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 
 from retina_plugin.ops.boxes import Anchors, PaddedBoxes
-from retina_plugin.ops.extra.centres import contains, squared_distances, states_by_centre
+from retina_plugin.ops.extra.centres import (
+    contains,
+    overwrite_where,
+    squared_distances,
+    states_by_centre,
+)
 from retina_plugin.ops.matching import Matches
 from retina_plugin.ops.overlaps import NO_BOX, iou
 
@@ -60,7 +65,7 @@ def match_adaptively(
         chosen_ious.scatter_(2, candidates, overlaps * is_chosen)
         best_iou, best_box = chosen_ious.max(dim=1)
         is_better = best_iou > matched_iou[images]
-        torch.where(is_better, best_box + first_box, matched_box[images], out=matched_box[images])
+        overwrite_where(matched_box[images], best_box + first_box, is_better)
         torch.maximum(matched_iou[images], best_iou, out=matched_iou[images])
 
     if excluded is not None:

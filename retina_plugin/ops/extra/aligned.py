@@ -14,7 +14,12 @@ import torch
 from torch import Tensor
 
 from retina_plugin.ops.boxes import Anchors, PaddedBoxes
-from retina_plugin.ops.extra.centres import contains_centres, squared_distances, states_by_centre
+from retina_plugin.ops.extra.centres import (
+    contains_centres,
+    overwrite_where,
+    squared_distances,
+    states_by_centre,
+)
 from retina_plugin.ops.matching import Matches
 from retina_plugin.ops.overlaps import AREA, NO_BOX, as_columns, iou
 
@@ -87,9 +92,9 @@ def match_aligned(
         best_iou, best_box = torch.where(is_chosen, overlaps, -1).max(dim=1)
         best_alignment = alignment.gather(1, best_box[:, None, :]).squeeze(1)  # (images, N)
         is_better = best_iou > matched_iou[images]
-        _overwrite_where(matched_box[images], best_box + first_box, is_better)
-        _overwrite_where(matched_alignment[images], best_alignment, is_better)
-        _overwrite_where(matched_iou[images], best_iou, is_better)
+        overwrite_where(matched_box[images], best_box + first_box, is_better)
+        overwrite_where(matched_alignment[images], best_alignment, is_better)
+        overwrite_where(matched_iou[images], best_iou, is_better)
 
     top_alignment = _highest_for_its_box(matched_alignment, matched_box, box_count)
     top_iou = _highest_for_its_box(matched_iou, matched_box, box_count)
@@ -135,10 +140,6 @@ def _alignment(scores: Tensor, overlaps: Tensor, is_candidate: Tensor) -> Tensor
     alignment = scores.pow_(_SCORE_POWER).mul_(overlaps**_IOU_POWER)
     alignment.nan_to_num_(0).clamp_(min=_LEAST_ALIGNMENT)
     return torch.where(is_candidate, alignment, 0)
-
-
-def _overwrite_where(values: Tensor, new_values: Tensor, mask: Tensor) -> None:
-    torch.where(mask, new_values, values, out=values)
 
 
 def _highest_for_its_box(values: Tensor, box: Tensor, box_count: int) -> Tensor:

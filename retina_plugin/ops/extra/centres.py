@@ -40,3 +40,8 @@ def states_by_centre(
     if excluded is not None:
         state.masked_fill_(excluded, AnchorState.IGNORE)
     return state
+
+
+def overwrite_where(values: Tensor, new_values: Tensor, mask: Tensor) -> None:
+    """`values[mask] = new_values[mask]`, with no wait for a GPU."""
+    torch.where(mask, new_values, values, out=values)

@@ -88,10 +88,13 @@ def _rescored(logits: Tensor, support: Tensor) -> Tensor:
     The odds of share * sigmoid(x) are share / (1 - share + exp(-x)). Their logarithm is taken in
     a form that overflows at neither end.
     """
-    denominator = support + _SUPPORT_FOR_HALF_SCORE
-    log_share = (support / denominator).log()
-    log_remainder = (_SUPPORT_FOR_HALF_SCORE / denominator).log()  # log(1 - share)
-    log_odds = log_share - log_remainder - F.softplus(-logits - log_remainder)
+    whole = support + _SUPPORT_FOR_HALF_SCORE
+    log_share = (support / whole).log()
+    log_remainder = (_SUPPORT_FOR_HALF_SCORE / whole).log()  # log(1 - share)
+    # With remainder = 1 - share, the odds are (share / remainder) / (1 + exp(-x) / remainder).
+    log_numerator = log_share - log_remainder
+    log_denominator = F.softplus(-logits - log_remainder)  # softplus(z) = log(1 + exp(z))
+    log_odds = log_numerator - log_denominator
     return log_odds + math.log(_ODDS_GAIN)
 
 

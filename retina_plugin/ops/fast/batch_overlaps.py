@@ -34,7 +34,7 @@ def batch_overlaps(
         for image, image_areas in enumerate(batch_areas):
             runs = anchors.runs.clone()
             run_areas = runs[AREA].view(-1)
-            run_areas[: len(anchors)] = image_areas
+            run_areas[: len(anchors)] = image_areas  # This writes through the view, into `runs`.
             image_boxes = box_columns[:, image, :, 0]
             by_image.append(
                 block_overlaps(runs, anchors.hulls, image_boxes, object_iou, claim_iou, claim_ties)

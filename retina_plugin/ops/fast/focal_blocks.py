@@ -145,8 +145,8 @@ def _block_loss(x: Tensor, weight: Tensor, y: float, focal: Focal, grad: Tensor 
         return total
 
     # The focusing term is cross entropy * d log(error) / dx. For an error of p, that derivative is
-    # 1 - p. So this line computes cross_entropy * (1 - p), overwriting `cross_entropy`.
-    focusing_term = cross_entropy.addcmul_(cross_entropy, p, value=-1)
+    # 1 - p.
+    focusing_term = _times_one_minus_(cross_entropy, p)
     gap = p if y == 0 else p - y
     if error_is_gap:
         # For an error of |p - y|, the derivative has the further factor p / (p - y).
@@ -157,6 +157,11 @@ def _block_loss(x: Tensor, weight: Tensor, y: float, focal: Focal, grad: Tensor 
     # grad = cross_entropy_term + gamma * focusing_term
     torch.add(cross_entropy_term, focusing_term, alpha=gamma, out=grad)
     return total
+
+
+def _times_one_minus_(values: Tensor, p: Tensor) -> Tensor:
+    """values * (1 - p), written over `values`. As values - values * p, it needs no temporary."""
+    return values.addcmul_(values, p, value=-1)
 
 
 def _softplus(x: Tensor, p: Tensor) -> Tensor:

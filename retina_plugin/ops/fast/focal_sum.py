@@ -94,7 +94,9 @@ def has_kernel(device: torch.device) -> bool:
 
         check_against_reference(kernel_sum, device)
     except Exception as error:
-        if may_be_out_of_memory(error):  # As while batches are tried. It must not be cached.
+        # Running out of memory, as in the search for a batch size, says nothing about Triton.
+        # Raise, so that `@cache` does not keep False.
+        if may_be_out_of_memory(error):
             raise
         # A wrong result, no C compiler, no Python headers, or a card that is too old.
         _warn_of_plain_torch(f'Triton cannot run here: {error}')

@@ -26,32 +26,39 @@ _SMALLEST_GAP = tl.constexpr(SMALLEST_GAP)
 def _anchor_and_class(start, lane, classes, inner):  # type: ignore[no-untyped-def]
     """The anchor and the class of element `start + lane` of (outer, classes, inner) logits.
 
-    An element's index is (outer_index * classes + class) * inner + place, and its anchor's index is
-    outer_index * inner + place. A row is the `inner` elements that share an outer index and class.
+    In plain form, for i = start + lane:
 
-    Indices are 64-bit. Dividing the block's start first keeps each lane's divisions 32-bit.
+        place = i % inner
+        class = i // inner % classes
+        outer_index = i // (inner * classes)
+        anchor = outer_index * inner + place
+
+    But i is 64-bit. Dividing the block's start first keeps each lane's divisions 32-bit. A plane
+    is the `inner` elements that share an outer index and a class.
     """
-    first_row = start // inner  # The row in which the block starts.
-    offset_from_row_start = (start % inner).to(tl.int32) + lane  # It may run into later rows.
-    rows_ahead = offset_from_row_start // inner
-    place = offset_from_row_start % inner
-    unwrapped_class = (first_row % classes).to(tl.int32) + rows_ahead  # It may exceed `classes`.
-    outer_index = first_row // classes + unwrapped_class // classes
+    first_plane = start // inner  # The plane in which the block starts.
+    offset_in_plane = (start % inner).to(tl.int32) + lane  # It may run into later planes.
+    planes_ahead = offset_in_plane // inner
+    place = offset_in_plane % inner
+    unwrapped_class = (first_plane % classes).to(tl.int32) + planes_ahead  # May exceed `classes`.
+    outer_index = first_plane // classes + unwrapped_class // classes
     return outer_index * inner + place, unwrapped_class % classes
 
 
 @triton.jit
 def _background_terms(x, y, QUALITY: tl.constexpr):  # type: ignore[no-untyped-def]
     """For the background branch: p, the cross entropy, log(error), and d log(error) / dx."""
-    tail = tl.exp(-tl.abs(x))
-    # log(1 + tail). For a small tail, the series keeps the digits that 1 + tail would lose.
-    series = tail * (1.0 - tail * (0.5 - tail * (1.0 / 3.0 - tail * 0.25)))
-    log1p_tail = tl.where(tail < 0.03, series, tl.log(1.0 + tail))
-    p = tl.where(x >= 0, 1.0, tail) / (1.0 + tail)
-    one_minus_p = tl.where(x >= 0, tail, 1.0) / (1.0 + tail)
-    cross_entropy = tl.maximum(x, 0.0) - y * x + log1p_tail
+    # The odds of the less likely outcome are at most 1, so the sigmoid and the softplus that are
+    # built from them can't overflow.
+    low_odds = tl.exp(-tl.abs(x))
+    # log(1 + low_odds). Near 0, the series keeps the digits that 1 + low_odds would lose.
+    series = low_odds * (1.0 - low_odds * (0.5 - low_odds * (1.0 / 3.0 - low_odds * 0.25)))
+    log1p_low_odds = tl.where(low_odds < 0.03, series, tl.log(1.0 + low_odds))
+    p = tl.where(x >= 0, 1.0, low_odds) / (1.0 + low_odds)  # sigmoid(x)
+    one_minus_p = tl.where(x >= 0, low_odds, 1.0) / (1.0 + low_odds)
+    cross_entropy = tl.maximum(x, 0.0) - y * x + log1p_low_odds
 
-    log_error = tl.minimum(x, 0.0) - log1p_tail  # log(p)
+    log_error = tl.minimum(x, 0.0) - log1p_low_odds  # log(p)
     log_error_grad = one_minus_p
     if QUALITY:
         is_soft = y > 0

@@ -116,9 +116,7 @@ class _Fold(torch.autograd.Function):
         grad_beta = torch.cat(grads[count:]).to(norms.scale.dtype)
 
         # The scale acts through the folded bias, and through each row of the folded weights.
-        zero = constant((0.0,), norms.mean)
-        # -grad_beta * mean, in one operation.
-        through_bias = torch.addcmul(zero, grad_beta, norms.mean, value=-1)
+        through_bias = _negated_product(grad_beta, norms.mean)
         weight_rows = _to_rows(weights, like=weights)
         through_rows = (grad_folded_rows * weight_rows).sum(dim=1)
         grad_scale = through_bias.index_add(0, channels, through_rows.to(through_bias.dtype))
@@ -190,3 +188,9 @@ def _from_rows(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         else:
             tensors.append(piece.view(outputs, inputs, height, width))
     return tensors
+
+
+def _negated_product(first: Tensor, second: Tensor) -> Tensor:
+    """-first * second, as 0 - first * second, which is one operation on a GPU and not two."""
+    zero = constant((0.0,), second)
+    return torch.addcmul(zero, first, second, value=-1)

@@ -60,7 +60,9 @@ def block_overlaps(
 
     # Finding where a maximum lies is slow, so only the pairs that can decide an anchor's box are
     # compared again.
-    can_decide = (best_iou_of_pair >= object_iou) | (best_iou_of_pair == claimed_iou[pair_box])
+    has_object_anchor = best_iou_of_pair >= object_iou
+    has_claimed_anchor = best_iou_of_pair == claimed_iou[pair_box]  # False if it claims nothing.
+    can_decide = has_object_anchor | has_claimed_anchor
     # This starts at the highest index, so that the scatter-min below keeps the first of tied boxes.
     best_box = torch.full((anchor_count,), box_count - 1)
     claimant = torch.full((anchor_count,), NO_BOX)

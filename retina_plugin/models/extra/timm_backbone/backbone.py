@@ -47,8 +47,9 @@ class TimmBackbone(BaseModule):
         stem_channels: For a transformer, the width of each half of the stride 8 map.
         window: For a transformer, the side in pixels of the images that it trains on. It reads a
             larger image in overlapping windows of that side, as it is less exact at other sizes.
-        reach: With a `window`, the longest side in pixels that is read in one piece. The position
-            embedding is resized to that side, and each training image uses a random crop of it.
+        reach: Replaces `window` as the side in pixels of the windows that a large image is read in.
+            `window` is then only the training size. The position embedding is resized to `reach`,
+            and each training image uses a random crop of it.
         mixed_channels: For a transformer, mix the joined tokens into this many, by a hidden layer.
         options: Further arguments of `timm.create_model`, such as `drop_path_rate`.
         init_cfg: `dict(type='Pretrained', checkpoint='hf://timm/NAME.TAG')`, or a local file.
@@ -104,24 +105,25 @@ class TimmBackbone(BaseModule):
         if self.is_transformer:
             self._adapt_transformer(tapped_blocks, trained_blocks)
             self._add_pyramid_layers(stem_channels, mixed_channels)
-            # Dropping patches would leave holes in the feature maps.
-            unused = {'options.patch_drop_rate': options.get('patch_drop_rate')}
+            if options.get('patch_drop_rate'):  # It would leave holes in the feature maps.
+                self._log_ignored('options.patch_drop_rate')
         elif trained_blocks is not None:
             raise UserError(f'trained_blocks is for plain vision transformers, not for {name}.')
         else:
             self._adapt_stages()
             self._fixed_cells = self._fixed_size_in_cells(options)
-            taps_only_the_last = not tapped_blocks or list(tapped_blocks) == [-1]  # The default.
             # These are not refused, because a config may inherit them from a transformer's.
-            unused = {
-                'window': window,
-                'reach': reach,
-                'mixed_channels': mixed_channels,
-                'tapped_blocks': None if taps_only_the_last else tapped_blocks,
-            }
-        for setting, value in unused.items():
-            if value:
-                print_log(f"The backbone's {setting} has no effect on {name}.", 'current')
+            if window:
+                self._log_ignored('window')
+            if reach:
+                self._log_ignored('reach')
+            if mixed_channels:
+                self._log_ignored('mixed_channels')
+            if tapped_blocks and list(tapped_blocks) != [-1]:  # [-1] is the default.
+                self._log_ignored('tapped_blocks')
+
+    def _log_ignored(self, setting: str) -> None:
+        print_log(f"The backbone's {setting} has no effect on {self.name}.", 'current')
 
     def _adapt_stages(self) -> None:
         stages = list(getattr(self.net, 'feature_info', ()))
@@ -155,6 +157,10 @@ class TimmBackbone(BaseModule):
         self.net.prune_intermediate_layers(self.tapped)
 
         if trained_blocks is not None:
+            if trained_blocks < 0:
+                raise UserError(
+                    f'trained_blocks must be 0 or more, not {trained_blocks}. None trains them all.'
+                )
             frozen_blocks = max(len(self.net.blocks) - trained_blocks, 0)
             self.net.requires_grad_(False)
             self.net.blocks[frozen_blocks:].requires_grad_(True)
@@ -283,17 +289,17 @@ class TimmBackbone(BaseModule):
         )
         patches = self.net.patch_embed.proj(resized)
         if self.window is None:
-            return tapped_tokens(self.net, patches, self.tapped, reach=None)
+            return tapped_tokens(self.net, patches, self.tapped, max_side_tokens=None)
 
         # The image is read in pieces of `reach` pixels a side if that is set, and else of `window`.
         if self.reach:
             side = self.reach // _TOKEN_PX
-            reach_in_tokens = side
+            max_side_tokens = side
         else:
             side = self.window // _TOKEN_PX
-            reach_in_tokens = None
+            max_side_tokens = None
         windows = Windows((rows, columns), (side, side), patches.device)
-        tokens = tapped_tokens(self.net, windows.cut(patches), self.tapped, reach_in_tokens)
+        tokens = tapped_tokens(self.net, windows.cut(patches), self.tapped, max_side_tokens)
         return windows.join(tokens, self._tapped_channels)
 
 

@@ -47,8 +47,10 @@ class Normalisation(NamedTuple):
 
     def rescaling_to(self, wanted: 'Normalisation') -> Tensor:
         """The (2, 3) factors and shifts that turn pixels normalised this way into `wanted` ones."""
-        mean, std = torch.tensor(self)
-        wanted_mean, wanted_std = torch.tensor(wanted)
+        mean = torch.tensor(self.mean)
+        std = torch.tensor(self.std)
+        wanted_mean = torch.tensor(wanted.mean)
+        wanted_std = torch.tensor(wanted.std)
         factors = std / wanted_std
         shifts = (mean - wanted_mean) / wanted_std
         return torch.stack([factors, shifts])

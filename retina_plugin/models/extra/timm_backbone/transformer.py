@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from retina_plugin.errors import UserError
 
 
-def tapped_tokens(net: Any, patches: Tensor, tapped: Sequence[int], reach: int | None) -> Tensor:
+def tapped_tokens(
+    net: Any, patches: Tensor, tapped: Sequence[int], max_side_tokens: int | None
+) -> Tensor:
     """The tapped blocks' tokens, as a (B, C * len(tapped), rows, columns) map.
 
     Args:
         net: timm's `VisionTransformer`.
         patches: (B, C, rows, columns), from its patch embedding.
-        reach: The position embedding is resized to this many tokens a side, and then cropped to
+        max_side_tokens: The position embedding is resized to this side, and then cropped to
             the map. With None, it is resized to the map itself.
     """
     rows, columns = patches.shape[2:]
@@ -32,12 +34,14 @@ def tapped_tokens(net: Any, patches: Tensor, tapped: Sequence[int], reach: int |
         prefix_length = 0 if net.no_embed_class else net.num_prefix_tokens
         embedding = net.pos_embed[:, prefix_length:].transpose(1, 2)  # (1, C, H * W)
         embedding = embedding.unflatten(2, net.patch_embed.grid_size)  # (1, C, H, W)
-        if reach is None:
+        if max_side_tokens is None:
             positions = _fitted_positions(embedding, rows, columns)
         elif net.training:
-            positions = _random_positions(embedding, reach, rows, columns, batch_size=len(tokens))
+            positions = _random_positions(
+                embedding, max_side_tokens, rows, columns, batch_size=len(tokens)
+            )
         else:
-            positions = _middle_positions(embedding, reach, rows, columns)
+            positions = _middle_positions(embedding, max_side_tokens, rows, columns)
         tokens = tokens + positions
         if prefix_length > 0:
             prefix = prefix + net.pos_embed[:, :prefix_length]
@@ -72,41 +76,41 @@ def _fitted_positions(embedding: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _random_positions(
-    embedding: Tensor, reach: int, rows: int, columns: int, batch_size: int
+    embedding: Tensor, max_side: int, rows: int, columns: int, batch_size: int
 ) -> Tensor:
     """(batch_size, rows * columns, C): for each image, a random crop of the resized embedding."""
     device = embedding.device
-    tops = torch.randint(reach - rows + 1, (batch_size, 1), device=device)
-    lefts = torch.randint(reach - columns + 1, (batch_size, 1), device=device)
+    tops = torch.randint(max_side - rows + 1, (batch_size, 1), device=device)
+    lefts = torch.randint(max_side - columns + 1, (batch_size, 1), device=device)
     row_indices = tops + torch.arange(rows, device=device)
     column_indices = lefts + torch.arange(columns, device=device)
-    return _positions_at(embedding, reach, row_indices, column_indices)
+    return _positions_at(embedding, max_side, row_indices, column_indices)
 
 
-def _middle_positions(embedding: Tensor, reach: int, rows: int, columns: int) -> Tensor:
+def _middle_positions(embedding: Tensor, max_side: int, rows: int, columns: int) -> Tensor:
     """(1, rows * columns, C): the middle crop of the resized embedding."""
-    row_indices = _centred_indices(rows, reach, embedding.device)
-    column_indices = _centred_indices(columns, reach, embedding.device)
-    return _positions_at(embedding, reach, row_indices, column_indices)
+    row_indices = _centred_indices(rows, max_side, embedding.device)
+    column_indices = _centred_indices(columns, max_side, embedding.device)
+    return _positions_at(embedding, max_side, row_indices, column_indices)
 
 
-def _centred_indices(length: int, reach: int, device: torch.device) -> Tensor:
-    """(1, length): consecutive indices from the middle of the range 0 to reach - 1."""
+def _centred_indices(length: int, max_side: int, device: torch.device) -> Tensor:
+    """(1, length): consecutive indices from the middle of the range 0 to max_side - 1."""
     indices = torch.arange(length, device=device)[None]
     last_index = indices[:, -1:]  # A tensor, so that an exported graph takes any length.
-    spare = reach - 1 - last_index
+    spare = max_side - 1 - last_index
     return indices + spare.div(2, rounding_mode='trunc')
 
 
-def _positions_at(embedding: Tensor, reach: int, rows: Tensor, columns: Tensor) -> Tensor:
-    """Resize the embedding to reach x reach, and read it at (B, R) rows and (B, S) columns.
+def _positions_at(embedding: Tensor, max_side: int, rows: Tensor, columns: Tensor) -> Tensor:
+    """Resize the embedding to max_side x max_side, and read it at (B, R) rows and (B, S) columns.
 
     Returns:
         (B, R * S, C).
     """
-    resized = F.interpolate(embedding, (reach, reach), mode='bicubic')
-    table = resized[0].flatten(1).T  # (reach * reach, C)
-    cells = rows[:, :, None] * reach + columns[:, None, :]  # (B, R, S)
+    resized = F.interpolate(embedding, (max_side, max_side), mode='bicubic')
+    table = resized[0].flatten(1).T  # (max_side * max_side, C)
+    cells = rows[:, :, None] * max_side + columns[:, None, :]  # (B, R, S)
     return F.embedding(cells.flatten(1), table)
 
 

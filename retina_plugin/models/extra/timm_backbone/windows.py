@@ -74,15 +74,19 @@ def _cells_by_window(cells: Tensor, side: int) -> Tensor:
 
     # Windows must overlap by a quarter, so a step is at most three quarters of a window.
     longest_step = max(side * 3 // 4, 1)
-    # This slice's length is ceil((len(cells) - side) / longest_step): the fewest steps that lead
-    # to the last window. It is 0 if one window covers the axis.
-    steps = cells[:-side:longest_step].shape[0]
+    starts_before_last = cells[:-side]  # Empty if one window covers the axis.
+    steps = _ceil_div_length(starts_before_last, longest_step)  # The fewest to the last window.
 
     # The windows' starts are spread evenly: an integer linspace(0, last_start, steps + 1).
     window_indices = cells[: steps + 1]
     last_index = window_indices[-1:]
     starts = window_indices * last_start // last_index.clamp(min=1)
     return starts[:, None] + offsets[None, :]
+
+
+def _ceil_div_length(values: Tensor, divisor: int) -> int:
+    """`ceil(len(values) / divisor)`, in a form that an exported graph works out for each image."""
+    return values[::divisor].shape[0]
 
 
 def _positions_in(cells: Tensor, per_cell: int) -> Tensor:
