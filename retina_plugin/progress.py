@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -50,6 +50,11 @@ class _Lines(_Bar):
         self._next_line = state['elapsed'] + _BETWEEN_LINES
 
 
+def is_watched(stream: TextIO) -> bool:
+    """Whether a person sees it as it is written, in a terminal or a notebook."""
+    return stream.isatty() or type(stream).__module__.startswith('ipykernel.')
+
+
 def progress(
     what: str,
     items: Iterable | None = None,
@@ -58,8 +63,8 @@ def progress(
     **style: Any,
 ) -> tqdm:
     """Count through `items`, or through calls of `update`, on the first rank's stderr."""
-    is_watched = sys.stderr.isatty() or 'ipykernel' in sys.modules
-    kind = _Bar if is_watched else _Lines
+    as_bar = is_watched(sys.stderr)
+    kind = _Bar if as_bar else _Lines
     return kind(
         items,
         desc=what,
@@ -68,7 +73,7 @@ def progress(
         delay=2,
         miniters=1,
         mininterval=0.2,
-        gui=not is_watched,  # tqdm then leaves all writing to the subclass.
+        gui=not as_bar,  # tqdm then leaves all writing to the subclass.
         disable=hidden or os.environ.get('RANK', '0') != '0',
         **style,
     )

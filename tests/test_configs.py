@@ -12,7 +12,6 @@ from retina_plugin import UserError, models
 from retina_plugin.commands.benchmark import variants
 from retina_plugin.commands.records.benchmark import Benchmark
 from retina_plugin.config.catalog import config_path, load_config, shipped_configs
-from retina_plugin.errors import UserError
 
 ROOT = Path(__file__).parents[1]
 

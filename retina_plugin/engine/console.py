@@ -4,7 +4,8 @@ import errno
 import logging
 import re
 import sys
-from typing import TextIO
+
+from retina_plugin.progress import is_watched
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOG_FILE_ONLY = re.compile(
@@ -20,11 +21,6 @@ class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         text = record.getMessage()
         return text if record.levelno < logging.WARNING else f'{record.levelname.lower()}: {text}'
-
-
-def is_watched(stream: TextIO) -> bool:
-    """Whether a person sees it as it is written, in a terminal or a notebook."""
-    return stream.isatty() or 'ipykernel' in sys.modules
 
 
 def shorten_console(logger: logging.Logger) -> None:

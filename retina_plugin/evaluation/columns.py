@@ -44,7 +44,9 @@ def as_columns(
     order = np.lexsort((by_id[found['images']], -found['scores'], found['labels']))
     order = order[_scored(results, found)[order]]
     if max_detections is not None:
-        order = order[ranks_in_image(found['labels'][order], found['images'][order]) < max_detections]
+        order = order[
+            ranks_in_image(found['labels'][order], found['images'][order]) < max_detections
+        ]
     kept = _scored(results, truths)
     return (
         Labelled(**{name: column[kept] for name, column in truths.items()}),
@@ -67,7 +69,9 @@ def places_in_runs(values: np.ndarray) -> np.ndarray:
 
 
 def _joined(records: Sequence[Any], names: list[str]) -> dict[str, np.ndarray]:
-    columns = {name: np.concatenate([getattr(record, name) for record in records]) for name in names}
+    columns = {
+        name: np.concatenate([getattr(record, name) for record in records]) for name in names
+    }
     images = np.repeat(np.arange(len(records)), [len(record.labels) for record in records])
     return columns | {'images': images}
 

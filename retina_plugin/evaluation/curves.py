@@ -42,7 +42,9 @@ class Curve:
         if not reached:
             return OperatingPoint(float(threshold), 0.0, 0.0)
         last = reached - 1
-        return OperatingPoint(float(threshold), float(self.precision[last]), float(self.recall[last]))
+        return OperatingPoint(
+            float(threshold), float(self.precision[last]), float(self.recall[last])
+        )
 
     def best(self) -> OperatingPoint | None:
         """The point with the highest F1, or None if no detection is right."""

@@ -69,7 +69,9 @@ class FalseAlarms:
 
     def metrics(self) -> dict[str, float]:
         """`per_image`, and each class's part of it."""
-        by_class = {f'{PER_IMAGE}/{name}': n / len(self.results) for name, n in self.by_class.items()}
+        by_class = {
+            f'{PER_IMAGE}/{name}': n / len(self.results) for name, n in self.by_class.items()
+        }
         return {PER_IMAGE: self.per_image, **by_class}
 
     def __repr__(self) -> str:

@@ -30,7 +30,9 @@ def report(evaluation: Evaluation, folder: Path) -> None:
     for name, scored in evaluation.by_class.items():
         at = evaluation.points[name]
         dot = (at.recall, at.precision) if at.recall else None
-        lines.append(Line(name, scored.ap50, np.c_[scored.curve.recall, scored.curve.precision], dot))
+        lines.append(
+            Line(name, scored.ap50, np.c_[scored.curve.recall, scored.curve.precision], dot)
+        )
     draw_curves(lines, MATCH_IOU, curves)
     draw_confusion(*most_confused(confusion_in(evaluation.review)), evaluation.classes, confusion)
     print_log(

@@ -29,8 +29,8 @@ def test_a_sweep_or_an_unused_miner_is_not_trained_as_the_baseline(project, tmp_
 
 def test_forgotten_flags_lose_nothing(project, tmp_path, capsys):
     assert project.train(tmp_path, '--epochs', 2, '--image-size', 96) == 0
-    assert project.train(tmp_path, '--epochs', 2, '--resume') == 1
-    assert '--image-size 96' in capsys.readouterr().err
+    assert project.train(tmp_path, '--epochs', 2, '--resume') == 0
+    assert '--image-size 96' in capsys.readouterr().out  # It says which flags it kept.
 
     saved = (tmp_path / 'ours.py').read_bytes()
     assert project.test(tmp_path, tmp_path / 'model.pth') == 0

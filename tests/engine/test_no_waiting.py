@@ -152,7 +152,7 @@ def test_muon_on_the_gpus_path_resumes_exactly_and_stops_at_a_bad_step(project, 
 
 @pytest.mark.parametrize('name', [PHOTO, 'retinanet_r18_fpn_focal_small'])
 @pytest.mark.parametrize(
-    ('device', 'given', 'workers'), [('cpu', None, 0), ('cuda', None, 4), ('cuda', 0, 0)]
+    ('device', 'given', 'workers'), [('cpu', None, 0), ('cuda', None, 8), ('cuda', 0, 0)]
 )
 def test_workers_are_chosen_by_device_unless_given(name, device, given, workers):
     cfg = load_config(name)
@@ -160,7 +160,7 @@ def test_workers_are_chosen_by_device_unless_given(name, device, given, workers)
     with (
         mock.patch('mmengine.device.utils.DEVICE', device),
         mock.patch('sys.platform', 'linux'),
-        mock.patch('os.sched_getaffinity', return_value=range(16), create=True),
+        mock.patch('retina_plugin.engine.fitting.workers._cores_of_rank', return_value=16),
     ):
         add_safeguards(cfg)
     assert cfg.train_dataloader.get('num_workers', 0) == workers

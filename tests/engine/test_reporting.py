@@ -1,6 +1,5 @@
 import io
 import logging
-import sys
 from unittest import mock
 
 import pytest
@@ -30,7 +29,6 @@ class Stream(io.StringIO):
 
 @pytest.mark.parametrize('is_terminal', [True, False])
 def test_a_pipe_gets_each_steps_figures_and_a_terminal_does_not(is_terminal, monkeypatch):
-    monkeypatch.delitem(sys.modules, 'ipykernel', raising=False)
     stream = Stream()
     stream.is_terminal = is_terminal
     logger = logging.Logger('console')

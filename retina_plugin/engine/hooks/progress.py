@@ -11,8 +11,7 @@ from mmengine.runner import Runner
 from tqdm import tqdm
 
 from retina_plugin.compat.late_scalars import when_read
-from retina_plugin.engine.console import is_watched
-from retina_plugin.progress import progress
+from retina_plugin.progress import is_watched, progress
 
 _LAYOUT = '{l_bar}{bar}| {n}/{total}, {remaining} left{postfix}'
 

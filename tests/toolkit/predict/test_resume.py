@@ -131,8 +131,11 @@ def test_a_large_image_goes_on_at_its_next_tile(tmp_path, model, network):
 
 @pytest.mark.parametrize(('number', 'status'), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_leaves_usable_tables_and_the_earlier_outputs(
-    tmp_path, model, photos, network, capsys, number, status
+    tmp_path, model, photos, network, capsys, number, status, request
 ):
+    # A test run that is started in the background inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     out = tmp_path / 'out'
     words = ['predict', model, str(photos), '--out', str(out), '--counts', '--batch-size=2']
     assert main(words) == 0
