@@ -49,6 +49,7 @@ def test_a_stock_config_with_our_loss_loads_no_reader_report_exporter_or_command
     assert 'retina_plugin.models.loss.CutoffFocalLoss' in printed
     folders = {name.split('.')[1] for name in modules if name.startswith('retina_plugin.')}
     assert folders <= {'about', 'compat', 'errors', 'messages', 'models', 'ops', 'registries'}
+    assert 'torchvision' not in modules  # It alone takes a second.
 
 
 def test_every_part_is_found_by_a_registry_that_was_in_use_before_the_import():
@@ -60,7 +61,7 @@ def test_every_part_is_found_by_a_registry_that_was_in_use_before_the_import():
     ]
     assert len(parts) > 40
     # A part is looked for in the modules that its own registry lists, whatever else is imported.
-    printed, _ = run(
+    printed, modules = run(
         'import mmengine.registry\n'
         'from mmdet import registry\n'
         "assert mmengine.registry.RUNNERS.get('RetinaRunner') is None\n"
@@ -73,3 +74,5 @@ def test_every_part_is_found_by_a_registry_that_was_in_use_before_the_import():
         "print('found')"
     )
     assert 'found' in printed
+    unwanted = re.compile(r'retina_plugin\..*\b(readers|reports|export|commands)\b')
+    assert not list(filter(unwanted.match, modules))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from retina_plugin.data.demo import DEMOS, demo_folder
-from retina_plugin.data.labels import cleaning, readers
+from retina_plugin.data.labels import cleaning
 from retina_plugin.data.labels.checks import lost_images
 from retina_plugin.data.labels.classes import unite
 from retina_plugin.data.labels.drafts import Draft
@@ -81,7 +81,7 @@ def _load(
     findings = source.findings
     format = source.options.format
     source.split = 'train' if source.options.val_data else ALL
-    format, drafts = readers.read(source, None if one_of_several else format, preferred=format)
+    format, drafts = _read(source, None if one_of_several else format, preferred=format)
     if source.options.val_data:
         drafts.pop('val', None)
     if val_data:
@@ -124,9 +124,18 @@ def _load_corrections(source: Source) -> DataSet:
     return data
 
 
+def _read(
+    source: Source, format: str | None, preferred: str | None
+) -> tuple[str, dict[str, Draft]]:
+    # Imported here, so that a stock config that only registers our parts loads no reader.
+    from retina_plugin.data.labels import readers
+
+    return readers.read(source, format, preferred)
+
+
 def _read_validation(main: Source, format: str, path: Path) -> Draft:
     source = replace(main, path=path, split='val', images_optional=True)
-    _, drafts = readers.read(source, None, preferred=format)
+    _, drafts = _read(source, None, preferred=format)
     if 'val' not in drafts and len(drafts) > 1:
         raise UserError(
             f'{path} has the splits {", ".join(drafts)} but no val. Give --val-data the file or '

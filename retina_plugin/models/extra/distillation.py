@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import box_iou
 
 from retina_plugin.models.head import PriorRetinaHead
 from retina_plugin.models.targets.box_coding import decode_boxes
@@ -99,6 +98,8 @@ def _centred(feature_map: Tensor) -> Tensor:
 
 def share_anchors(student: Any, teacher: Any) -> bool:
     """Whether two heads score each class at the same places, for anchors of the same shapes."""
+    from torchvision.ops import box_iou  # Here, as importing torchvision takes a second.
+
     for head in (student, teacher):
         if not isinstance(head, PriorRetinaHead) or not head.use_sigmoid_cls:
             return False

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, box_iou
 
 _BLOCK = 1024  # Boxes are compared with the kept boxes this many at a time, to bound the memory.
 
@@ -34,6 +33,8 @@ def fuse(views: Sequence[ViewBoxes], iou: float) -> ViewBoxes:
     squared score. Each view gives the object its best score, or 0 if the view missed it. The
     object's score is the mean of those.
     """
+    from torchvision.ops import batched_nms  # Here, as importing torchvision takes a second.
+
     scores_by_view = [view.scores for view in views]
     found = ViewBoxes(
         boxes=torch.cat([view.boxes for view in views]),
@@ -62,6 +63,8 @@ def _object_ids(found: ViewBoxes, rows: Tensor, kept: Tensor, iou: float) -> Ten
         0 to 1   same class, with any other IoU: the priority is that IoU
         -1       another class
     """
+    from torchvision.ops import box_iou
+
     overlaps = box_iou(found.boxes[rows], found.boxes[kept])
     same_class = found.labels[rows, None] == found.labels[None, kept]
     priorities = torch.where(same_class, overlaps, _PRIORITY_OTHER_CLASS)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-import torchvision
 from mmdet.registry import TASK_UTILS
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
@@ -76,6 +75,8 @@ class OHEMAnchorMiner:
 
     def _hardest(self, losses: Tensor, boxes: Tensor, eligible: Tensor, count: int) -> Tensor:
         """The indices of the `count` eligible anchors with the greatest loss that survive NMS."""
+        from torchvision.ops import nms  # Here, as importing torchvision takes a second.
+
         candidates = eligible.nonzero()[:, 0]
         hardest_first = losses[candidates].argsort(descending=True, stable=True)
         ranked = candidates[hardest_first]
@@ -86,7 +87,7 @@ class OHEMAnchorMiner:
         num_tried = 4 * count
         while True:
             tried = ranked[:num_tried]
-            survivors = torchvision.ops.nms(boxes[tried], losses[tried], self.nms_iou)
+            survivors = nms(boxes[tried], losses[tried], self.nms_iou)
             kept = tried[survivors]
             if len(kept) >= count or num_tried >= len(ranked):
                 return kept[:count]
