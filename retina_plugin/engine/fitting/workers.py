@@ -9,7 +9,7 @@ from pathlib import Path
 from mmengine import Config
 from mmengine.device import get_device
 
-_MOST_WORKERS = 8  # Each holds batches in memory, and this many feed the fastest card.
+_MOST_WORKERS = 8  # Each holds batches in memory, and this many should feed any card.
 _QUOTA_FILE = Path('/sys/fs/cgroup/cpu.max')  # As `docker run --cpus` sets it.
 _RANKS_HERE = ('LOCAL_WORLD_SIZE', 'OMPI_COMM_WORLD_LOCAL_SIZE', 'SLURM_NTASKS_PER_NODE')
 
