@@ -16,6 +16,7 @@ from retina_plugin.models.fast.fallback import (
     overrides_in_bases,
     record_methods,
 )
+from retina_plugin.ops.fast.conv_relu import conv_relu
 from retina_plugin.ops.fast.folding import FoldedConv, fold
 from retina_plugin.ops.fast.paths import takes_gpu_path
 
@@ -123,17 +124,30 @@ def _run_layer(layer: ConvNorm, x: Tensor, folded: Mapping[ConvNorm, FoldedConv]
     return layer.norm(layer.conv(x))
 
 
+def _run_with_relu(
+    layer: ConvNorm,
+    x: Tensor,
+    folded: Mapping[ConvNorm, FoldedConv],
+    shortcut: Tensor | None = None,
+) -> Tensor:
+    if layer in folded:
+        return conv_relu(layer.conv, x, folded[layer].weight, folded[layer].bias, shortcut)
+    output = layer.norm(layer.conv(x))
+    if shortcut is not None:
+        output.add_(shortcut)
+    return output.relu_()
+
+
 def _run_block(block: Any, x: Tensor, folded: Mapping[ConvNorm, FoldedConv]) -> Tensor:
     """What a stock residual block computes."""
-    layers = _residual_layers(block)
+    *hidden_layers, last_layer = _residual_layers(block)
     residual = x
-    for layer in layers[:-1]:
-        residual = _run_layer(layer, residual, folded).relu_()
-    residual = _run_layer(layers[-1], residual, folded)
+    for layer in hidden_layers:
+        residual = _run_with_relu(layer, residual, folded)
     shortcut = x
     if block.downsample is not None:
         shortcut = _run_layer(_shortcut_layer(block), x, folded)
-    return residual.add_(shortcut).relu_()
+    return _run_with_relu(last_layer, residual, folded, shortcut)
 
 
 def _residual_layers(block: Any) -> list[ConvNorm]:

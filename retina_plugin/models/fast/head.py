@@ -32,6 +32,8 @@ class FastHead(StockSteps):
         packed_levels: On a GPU, run each subnet once in training, on a map that holds all levels
             side by side. Filler between the levels adds arithmetic, so None packs them only for a
             small batch.
+        fused_relu: On an NVIDIA card in float16, train levels that are not packed with one kernel
+            for each conv and its ReLU.
         threshold_first: When predicting, drop anchors by score before sorting and decoding.
     """
 
@@ -40,12 +42,14 @@ class FastHead(StockSteps):
         *args: Any,
         sparse_box_tower: bool = True,
         packed_levels: bool | None = None,
+        fused_relu: bool = True,
         threshold_first: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.sparse_box_tower = sparse_box_tower
         self.packed_levels = packed_levels
+        self.fused_relu = fused_relu
         self.threshold_first = threshold_first
 
     def loss(self, x: Sequence[Tensor], batch_data_samples: SampleList) -> dict[str, Any]:
@@ -61,6 +65,8 @@ class FastHead(StockSteps):
         elif self._has_sparse_box_subnet(x) and not any(box_loss_obstacles(self)):
             deltas = subnets.sparse_deltas(self, x, grid, targets.is_object)
             logits = self.class_logits(x)
+        elif self.fused_relu and subnets.can_fuse(self, x):
+            logits, deltas = subnets.fused_outputs(self, x)
         else:
             logits, deltas = self(x)
         return self.loss_by_targets(logits, deltas, targets)
@@ -177,9 +183,7 @@ class FastHead(StockSteps):
         wanted = self.packed_levels
         if wanted is None:
             wanted = subnets.is_small_batch(self, x)
-        if not wanted:
-            return False
-        if not subnets.plain_class_convs(self) or not subnets.plain_box_convs(self):
+        if not wanted or not subnets.are_plain(self):
             return False
         loss_obstacles = chain(class_loss_obstacles(self), box_loss_obstacles(self))
         return not any(loss_obstacles)

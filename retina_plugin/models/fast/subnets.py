@@ -11,6 +11,7 @@ from retina_plugin.models.fast.fallback import hooks, hooks_and_overrides, overr
 from retina_plugin.models.targets.anchor_cache import Grid
 from retina_plugin.models.targets.protocol import Head
 from retina_plugin.ops.fast.canvas import Canvas
+from retina_plugin.ops.fast.conv_relu import conv_relu, is_fusable
 from retina_plugin.ops.fast.sparse_tower import sparse_tower
 
 _PLAIN_LAYERS = (ConvModule, nn.Conv2d, nn.ReLU)
@@ -18,7 +19,7 @@ for _layer_type in _PLAIN_LAYERS:
     record_methods(_layer_type)
 
 # Below this many multiply-adds in the subnets, launching kernels takes longer than running them.
-# It is estimated from a fast GPU's specified FLOP/s, and is about 4 images of 800 x 1344.
+# It is about 4 images of 800 x 1344. On an H100, packing gains at 4 and loses at 8.
 _SMALL_BATCH_MULTIPLY_ADDS = 6e11
 
 
@@ -39,6 +40,27 @@ def packed_outputs(
     return [logits], [deltas]
 
 
+def can_fuse(head: Any, x: Sequence[Tensor]) -> bool:
+    """Whether `fused_outputs` can stand in for the subnets on these maps."""
+    if not is_fusable(x[0]) or not are_plain(head):
+        return False
+    return all(layer.conv.bias is not None for layer in chain(head.cls_convs, head.reg_convs))
+
+
+def fused_outputs(head: Head, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The logits and the deltas of each level in float16, by a kernel for each conv and ReLU."""
+    return _run_fused(plain_class_convs(head), x), _run_fused(plain_box_convs(head), x)
+
+
+def _run_fused(convs: Sequence[Any], levels: Sequence[Tensor]) -> list[Tensor]:
+    *hidden_convs, last_conv = convs
+    for conv in hidden_convs:
+        weight = conv.weight.half()  # Once for all levels.
+        bias = conv.bias.half()
+        levels = [conv_relu(conv, level, weight, bias) for level in levels]
+    return [last_conv(level) for level in levels]
+
+
 def sparse_deltas(head: Head, x: Sequence[Tensor], grid: Grid, needed: Tensor) -> list[Tensor]:
     """The box subnet's output on each level. It is right only for the (B, N) `needed` anchors."""
     needed_cells = []
@@ -46,6 +68,11 @@ def sparse_deltas(head: Head, x: Sequence[Tensor], grid: Grid, needed: Tensor) -
         by_cell = level.view(len(level), height, width, -1)  # (B, H, W, A)
         needed_cells.append(by_cell.any(dim=3))
     return sparse_tower(plain_box_convs(head), x, needed_cells)
+
+
+def are_plain(head: Head) -> bool:
+    """Whether both subnets have only 3 x 3 convs and ReLUs."""
+    return bool(plain_class_convs(head) and plain_box_convs(head))
 
 
 def plain_class_convs(head: Head) -> list[nn.Conv2d]:
