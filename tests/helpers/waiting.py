@@ -1,5 +1,6 @@
 """Noticing, on a CPU, whatever would make the host wait for a GPU."""
 
+import sys
 import traceback
 from contextlib import contextmanager
 from unittest import mock
@@ -8,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _UNSEEN = ('tolist', 'numpy')  # These read a CPU's memory with no operation.
+_ON_HOST = '_copy_on_host'  # Its tensors come from the loader, and have not been on a GPU.
 
 
 def _where():
@@ -37,7 +39,8 @@ def reads():
 
     def noted(name, real):
         def method(*args, **kwargs):
-            found.append(f'{name} at {_where()}')
+            if sys._getframe(1).f_code.co_name != _ON_HOST:
+                found.append(f'{name} at {_where()}')
             return real(*args, **kwargs)
 
         return method

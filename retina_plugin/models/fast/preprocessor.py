@@ -62,9 +62,7 @@ class _WholeBatch(ImgDataPreprocessor):
         padded_height, padded_width = (multiples * self.pad_size_divisor).tolist()
         batch_shape = (len(images), 3, padded_height, padded_width)
         staged = _staging_buffer(batch_shape, images[0].dtype, self.device)
-        for staged_image, image in zip(staged, images):
-            _, height, width = image.shape
-            staged_image[:, :height, :width].copy_(image)
+        _copy_on_host(images, staged)
         pixels = _move(staged, self.device)
         if self._channel_conversion:
             pixels = pixels.flip(1)
@@ -97,7 +95,7 @@ def _is_list_of_cpu_images(data: dict, device: torch.device) -> bool:
     if not all(_is_cpu_image(image) for image in images):
         return False
     dtypes = {image.dtype for image in images}
-    if len(dtypes) != 1:
+    if len(dtypes) != 1 or torch.bfloat16 in dtypes:  # NumPy has no bfloat16.
         return False
     # Our batch is always contiguous, and a CPU's convs round differently in another memory layout.
     # So on a CPU, other layouts are left to MMEngine, which keeps results bit-identical.
@@ -136,6 +134,17 @@ def _staging_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.devi
     """An empty CPU tensor from which data can be copied to `device` with no wait."""
     # It is safe to free while a copy runs: torch reuses pinned memory only after its copies end.
     return torch.empty(shape, dtype=dtype, device='cpu', pin_memory=device.type == 'cuda')
+
+
+def _copy_on_host(images: list[Tensor], staged: Tensor) -> None:
+    """Put each (3, h, w) image in the top left corner of its place in the (B, 3, H, W) batch.
+
+    NumPy copies on one thread. Torch would use one for each core, and wait for any that a loader's
+    worker holds up, which can take longer than the rest of a step.
+    """
+    for staged_image, image in zip(staged.numpy(), images):
+        _, height, width = image.shape
+        staged_image[:, :height, :width] = image.numpy()
 
 
 def _move(staged: Tensor, device: torch.device) -> Tensor:
