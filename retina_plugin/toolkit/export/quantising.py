@@ -14,7 +14,8 @@ from retina_plugin.runtime.onnx_network import INPUT, as_batch
 # These give the scores and the box deltas, which 256 steps would round into ties and loose boxes.
 _FLOAT_CONVS = ('/retina_cls', '/retina_reg')
 # How many leading inputs of each operator must already be integers for it to work on them.
-_FOLLOWERS = {'Relu': 1, 'MaxPool': 1, 'Resize': 1, 'Add': 2}
+# ReLU6 is a Clip. Left out, it would have its input rounded over a range far wider than its own.
+_FOLLOWERS = {'Relu': 1, 'Clip': 1, 'MaxPool': 1, 'Resize': 1, 'Add': 2}
 # An x86 processor without VNNI adds pairs of uint8 x int8 products in 16 bits, and clips the sum.
 # Weights within +-64 keep it under 2 * 255 * 64, so every processor gives the same answer.
 _WEIGHTS: dict[str, Any] = dict(per_channel=True, reduce_range=True)

@@ -2,7 +2,9 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+import torch
 from helpers.datasets import write_coco
 from helpers.deploy import CLASSES, save_picture
 from PIL import Image
@@ -10,9 +12,11 @@ from PIL import Image
 from retina_plugin import Detector, evaluate, export
 from retina_plugin.commands.cli import main
 from retina_plugin.errors import UserError
+from retina_plugin.runtime.onnx_network import INPUT, as_batch
 from retina_plugin.toolkit.export import trial
-from retina_plugin.toolkit.export.quantising import rounded
+from retina_plugin.toolkit.export.quantising import quantise, rounded
 from retina_plugin.toolkit.export.result import Measured, int8_warnings
+from retina_plugin.toolkit.export.tracing import trace
 
 pytestmark = pytest.mark.filterwarnings('ignore:The cap of')
 SIZE = (96, 64)
@@ -114,3 +118,19 @@ def test_rounding_keeps_each_kernels_sum_to_half_a_step():
     np.testing.assert_allclose(np.abs(steps).max(axis=(1, 2, 3)), 64, atol=1e-4)
     assert np.abs(errors).max() < 1 and np.abs(errors.sum(axis=(2, 3))).max() < 0.501
     assert not found[4].any()
+
+
+def test_a_relu6_gets_its_own_range_and_not_its_inputs():
+    """One channel is far below 0 before the ReLU6. Steps that spanned it would hide the other."""
+    first = torch.nn.Conv2d(3, 2, 1)
+    first.weight.data = torch.full((2, 3, 1, 1), 2 / 255)
+    first.bias.data = torch.tensor([0.0, -1000.0])
+    second = torch.nn.Conv2d(2, 1, 1, bias=False)
+    torch.nn.init.ones_(second.weight)
+    network = torch.nn.Sequential(first, torch.nn.ReLU6(), second)
+    image = np.linspace(0, 255, 16 * 16 * 3).reshape(16, 16, 3).astype(np.uint8)
+
+    file = quantise(trace(network, ['sum'], (16, 16)), [image])
+    (found,) = onnxruntime.InferenceSession(file).run(None, {INPUT: as_batch([image])})
+
+    assert found[0, 0] == pytest.approx(image.sum(axis=2) * 2 / 255, abs=0.1)
