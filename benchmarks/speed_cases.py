@@ -17,14 +17,14 @@ CLASSES = 80
 BOXES = 7
 
 
-def step(size, images, device, precision, fast_config=False):
+def step(size, images, device, precision, with_compiled=False):
     """The forward pass, the backward pass and AdamW."""
     batch = synthetic_batch(images, size, BOXES, CLASSES)
     wrapper = load_config(CONFIGS['ours']).optim_wrapper
     configs = {name: load_config(config) for name, config in CONFIGS.items()}
-    if fast_config:
-        configs['ours, fast config'] = load_config('retinanet_r50_fpn_focal_fast')
-        configs['ours, fast config'].model.compile_convs = True  # As in a long run.
+    if with_compiled:
+        configs['ours, compiled'] = load_config('retinanet_r50_fpn_focal_fast')
+        configs['ours, compiled'].model.compile_convs = True
     contenders = {}
     for name, cfg in configs.items():
         torch.manual_seed(0)

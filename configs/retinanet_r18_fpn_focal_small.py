@@ -2,8 +2,7 @@
 _base_ = './retinanet_r18_fpn_focal.py'
 
 model = dict(
-    type='FastRetinaNet',  # Channels-last.
-    compile_convs=False,  # The run is too short to repay compiling.
+    type='FastRetinaNet',  # It takes compile_convs.
     neck=dict(out_channels=64),
     bbox_head=dict(
         in_channels=64,

@@ -1,4 +1,4 @@
-# The main ResNet-50 COCO config, with its network compiled for long runs on an NVIDIA GPU.
+# The main ResNet-50 COCO config, whose network `model.compile_convs=True` compiles.
 _base_ = './retinanet_r50_fpn_focal.py'
 
 model = dict(type='FastRetinaNet')

@@ -71,8 +71,6 @@ def measure(cfg: Config, checkpoint: str | None, repeats: int) -> dict[str, Any]
         model.train_step(copy.deepcopy(many), optimiser)
 
     model.train()
-    if device == 'cuda':
-        step()  # A network is compiled at its second step, which must not be timed either.
     step_seconds = _median_seconds(step, repeats)
     state = [value for part in optimiser.optimizer.state.values() for value in part.values()]
     # The weights and the optimiser's state, to which a step's peak is added.

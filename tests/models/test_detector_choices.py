@@ -1,13 +1,10 @@
 """What the detectors decide from the device: the memory layout, and whether to compile."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers.detectors import narrow, outcome
 from helpers.heads import assert_same
-from mmengine import MessageHub
 from torch import nn
 
 from retina_plugin.config.catalog import load_config
@@ -76,45 +73,19 @@ def test_the_fast_config_is_the_main_one_but_for_compiling():
     assert fast.to_dict() == main.to_dict()
 
 
-@pytest.mark.parametrize(
-    ('steps', 'done', 'used_gb', 'has_triton', 'pays'),
-    [
-        (88_000, 1, 10, True, True),
-        (3_000, 1, 10, True, False),
-        (88_000, 85_000, 10, True, False),
-        (88_000, 1, 18, True, False),
-        (88_000, 1, 10, False, False),
-    ],
-)
-def test_compiling_pays_in_a_long_run_with_memory_to_spare(
-    steps, done, used_gb, has_triton, pays, monkeypatch
-):
-    hub = MessageHub('stand-in')
-    hub.update_info_dict(dict(max_iters=steps, iter=done))
-    monkeypatch.setattr(MessageHub, 'get_current_instance', lambda: hub)
-    card = SimpleNamespace(total_memory=24e9)
-    monkeypatch.setattr(torch.cuda, 'get_device_properties', lambda device: card)
-    monkeypatch.setattr(torch.cuda, 'max_memory_allocated', lambda device: used_gb * 1e9)
-    monkeypatch.setattr(detector, 'has_kernel', lambda device: has_triton)
-    assert detector.compiling_pays(torch.device('cuda')) == pays
-    assert not detector.compiling_pays(torch.device('cpu'))
-
-
-@pytest.mark.parametrize('pays', [True, False])
-def test_the_first_step_is_plain_and_the_choice_then_stands(pays, monkeypatch):
+@pytest.mark.parametrize('asked', [{}, {'model.compile_convs': True}])
+def test_the_network_is_compiled_only_if_asked(asked, monkeypatch):
     compiled = []
 
     def network(model, images):
         compiled.append(step)
         return model.bbox_head(model.extract_feat(images))
 
-    answers = iter([pays])
-    monkeypatch.setattr(detector, 'compiling_pays', lambda device: next(answers))
     monkeypatch.setattr(detector, '_compiled_network', lambda backend: network)
-    model, _ = narrow(FAST)
+    model, _ = narrow(FAST, asked)
     for step in range(3):  # noqa: B007
         outcome(model.train(), size=(64, 64))
-    assert compiled == ([1, 2] if pays else [])
+    assert compiled == ([0, 1, 2] if asked else [])
 
 
 def test_a_config_with_replay_trains_with_the_plain_step(log):

@@ -119,7 +119,6 @@ def test_predict_gives_the_boxes_that_test_scores(tmp_path):
 def test_the_validation_loss_is_that_of_the_image_as_it_is(tmp_path, tiny_config):
     data, losses = write_coco(tmp_path / 'data'), []
     cfg = load_config(tiny_config)
-    del cfg.model.compile_convs
     for kind in ('ChannelsLastRetinaNet', 'MultiViewRetinaNet'):
         cfg.model.type = kind
         cfg.dump(path := tmp_path / f'{kind}.py')

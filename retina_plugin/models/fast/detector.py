@@ -10,7 +10,7 @@ from mmdet.models.detectors import RetinaNet
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.registry import MODELS
 from mmdet.structures import SampleList
-from mmengine.logging import MessageHub, print_log
+from mmengine.logging import print_log
 from torch import Tensor, nn
 
 from retina_plugin.compat import narrow_convs
@@ -23,10 +23,6 @@ from retina_plugin.models.fast.fallback import (
     record_methods,
 )
 from retina_plugin.models.fast.layout import channels_last_faults, channels_last_trains_faster
-from retina_plugin.ops.fast.focal_sum import has_kernel
-
-# Compiling takes minutes, and saves some tens of milliseconds a step.
-STEPS_THAT_REPAY_COMPILING = 20_000
 
 
 @MODELS.register_module()
@@ -121,34 +117,30 @@ def _sum_of_scalars(value: Tensor | list[Tensor]) -> Tensor:
 
 @MODELS.register_module()
 class FastRetinaNet(ChannelsLastRetinaNet):
-    """Also compiles the network for training, once for all batch sizes and image sizes.
+    """Can also compile the network for training, once for all batch sizes and image sizes.
 
     MMEngine's `compile=True` would compile matching too, and again for each new number of boxes.
 
     Args:
-        compile_convs: Whether to compile. None decides at the second step, by `compiling_pays`.
+        compile_convs: Whether to compile. It takes minutes, and on an H100 in float16 the step is
+            no faster for it.
         backend: `torch.compile`'s backend.
     """
 
     def __init__(
         self,
         *args: Any,
-        compile_convs: bool | None = None,
+        compile_convs: bool = False,
         backend: Any = 'inductor',
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.compile_convs = compile_convs
         self.backend = backend
-        self._training_steps = 0
         self._compiled_for_several_images = False
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Any]:
         """The head's losses."""
-        if self.training:
-            self._training_steps += 1
-        if self.compile_convs is None and self._training_steps == 2:
-            self.compile_convs = compiling_pays(batch_inputs.device)
         if not self._runs_compiled(batch_inputs):
             return super().loss(batch_inputs, batch_data_samples)
 
@@ -176,23 +168,6 @@ class FastRetinaNet(ChannelsLastRetinaNet):
         for part in self.children():
             for module in part.modules():
                 yield from hooks(module)
-
-
-def compiling_pays(device: torch.device) -> bool:
-    """Whether the run is long, on a card that has Triton and memory to spare.
-
-    Call this after an uncompiled step, whose peak memory it reads. A compiled step folds no batch
-    norm, so it can take more memory than that.
-    """
-    if device.type != 'cuda':
-        return False
-    run = MessageHub.get_current_instance()
-    steps_left = run.get_info('max_iters', 0) - run.get_info('iter', 0)
-    if steps_left < STEPS_THAT_REPAY_COMPILING:
-        return False
-    card_bytes = torch.cuda.get_device_properties(device).total_memory
-    has_memory_to_spare = torch.cuda.max_memory_allocated(device) <= card_bytes / 2
-    return has_memory_to_spare and has_kernel(device)
 
 
 def _run_network(detector: Any, images: Tensor) -> Any:
