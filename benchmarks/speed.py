@@ -31,6 +31,7 @@ HAS_CARD = torch.cuda.is_available()
 DEVICE = 'cuda' if HAS_CARD else 'cpu'
 FULL_SIZE = (800, 1344)
 # The numbers of training and validation images.
+EPOCH_SET = (2_400, 100)  # In COCO's proportion.
 SMALL_SET = (5_000, 300)
 MEDIUM_SET = (20_000, 1_000)
 COCO_SET = (118_000, 5_000)
@@ -112,12 +113,12 @@ def epoch(args):
     title = 'With a card: an epoch with its validation, each as typed'
     if not (HAS_CARD or args.tiny):
         return print_not_measured(title)
-    figures = run_commands(args, SMALL_SET, dict(type='TimeEpoch'), whole_network(args))
+    figures = run_commands(args, EPOCH_SET, dict(type='TimeEpoch'), whole_network(args))
     print_row(title, figures, 's')
 
 
 def gpu_step(args):
-    for images in (2, 8):
+    for images in (2, 16):
         title = f'With a card: a step of {images} images in float16'
         if not (HAS_CARD or args.tiny):
             print_not_measured(title)

@@ -59,7 +59,7 @@ def figure_of(contender: str, data: Path, hook: dict, **settings) -> float:
         config.write_text(''.join(f'{key} = {value!r}\n' for key, value in settings.items()))
         environment = dict(
             os.environ,
-            PYTHONPATH=os.pathsep.join([str(ROOT), str(HERE)]),
+            PYTHONPATH=os.pathsep.join([str(ROOT), str(HERE), *sys.path]),
             XDG_CACHE_HOME=f'{work}/cache',  # Each run is the first on its data.
             MPLCONFIGDIR=matplotlib.get_cachedir(),
         )
