@@ -1,4 +1,4 @@
-# The default: the photo recipe on DINOv2-S, which learns the most from few labels.
+# The photo recipe on DINOv2-S, reading each image in overlapping windows.
 _base_ = './retinanet_r18_fpn_focal_photo.py'
 
 model = dict(

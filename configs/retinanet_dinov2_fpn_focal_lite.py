@@ -1,4 +1,4 @@
-# Between the default and the fast recipe: DINOv2-S on smaller images, which it reads in one piece.
+# DINOv2-S in one pass, with small training windows and only its last 4 blocks trained.
 _base_ = './retinanet_dinov2_fpn_focal.py'
 
 model = dict(

@@ -1,4 +1,4 @@
-# The fast recipe for ordinary photographs, with nothing to tune. The default is built on it.
+# ResNet-18 for ordinary photographs, with nothing to tune. The three recipes are built on it.
 _base_ = './retinanet_r18_fpn_focal.py'
 
 model = dict(

@@ -1,11 +1,16 @@
 """The names that options choose among. Help lists them without importing what each stands for."""
 
-DEFAULT_CONFIG = 'retinanet_dinov2_fpn_focal'
+DEFAULT_CONFIG = 'retinanet_dinov2_fpn_focal_one_pass'
+FAST_CONFIG = 'retinanet_efficientnet_fpn_focal'
+ACCURATE_CONFIG = 'retinanet_dinov2_base_fpn_focal'
+# The recipes for photographs, by the word that commands take in place of a config's name.
+RECIPES = {'default': DEFAULT_CONFIG, 'fast': FAST_CONFIG, 'accurate': ACCURATE_CONFIG}
+
+# The other configs for photographs.
+RESNET_PHOTO_CONFIG = 'retinanet_r18_fpn_focal_photo'
+WINDOWS_CONFIG = 'retinanet_dinov2_fpn_focal'
 PLUS_CONFIG = 'retinanet_dinov2_fpn_focal_plus'
 LITE_CONFIG = 'retinanet_dinov2_fpn_focal_lite'
-FAST_CONFIG = 'retinanet_r18_fpn_focal_photo'
-# The recipes for photographs, by the word that commands take in place of a config's name.
-RECIPES = {'default': DEFAULT_CONFIG, 'fast': FAST_CONFIG, 'accurate': PLUS_CONFIG}
 
 AUGMENTS = ('none', 'photo', 'aerial')
 

@@ -46,9 +46,9 @@ def test_networks_have_stocks_size(name, millions):
 @pytest.mark.parametrize(
     ('word', 'name'),
     [
-        ('fast', 'retinanet_r18_fpn_focal_photo'),
-        ('default', 'retinanet_dinov2_fpn_focal'),
-        ('accurate', 'retinanet_dinov2_fpn_focal_plus'),
+        ('fast', 'retinanet_efficientnet_fpn_focal'),
+        ('default', 'retinanet_dinov2_fpn_focal_one_pass'),
+        ('accurate', 'retinanet_dinov2_base_fpn_focal'),
     ],
 )
 def test_a_word_names_each_recipe(word, name):
@@ -69,7 +69,11 @@ def test_an_unknown_name_gets_a_line_on_each_config():
 def test_the_rivals_have_the_settings_of_their_own_configs(row, name):
     rows = variants(Benchmark('paper/retinanet_r50_fpn_paper', sweep='sweeps/rivals'))
     (swept,) = (each.cfg for each in rows if each.name.endswith(row))
-    assert swept.model == load_config(f'paper/retinanet_r50_fpn_{name}').model
+    published = load_config(f'paper/retinanet_r50_fpn_{name}').model
+    if row == 'Sampling-Free':  # The sweep has one alpha for cross entropy, and one score floor.
+        published.bbox_head.loss_cls.alpha = 0.75
+        published.test_cfg.score_thr = swept.model.test_cfg.score_thr
+    assert swept.model == published
 
 
 def test_the_readmes_config_inherits_from_ours(tmp_path):

@@ -10,14 +10,12 @@ from pathlib import Path
 import pytest
 
 import retina_plugin as rp
-from retina_plugin.choices import RECIPES
 from retina_plugin.commands.cli import main, parse
 from retina_plugin.commands.records import RECORDS
 from retina_plugin.commands.tool import shipped_tools
 from retina_plugin.config import build
 from retina_plugin.config.catalog import load_config
 from retina_plugin.data.demo import DEMOS, draw_demo
-from retina_plugin.modelfile.file import load_model
 from retina_plugin.options import flag
 
 ROOT = Path(__file__).parents[1]
@@ -31,7 +29,7 @@ NOT_OURS = {
 NARROW = """
 model = dict(
     backbone=dict(options=dict(embed_dim=8, num_heads=1, img_size=56), init_cfg=None),
-    neck=dict(in_channels=[128, 24, 24], out_channels=32),
+    neck=dict(in_channels=[128, 256, 256], out_channels=32),
     bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1),
 )
 """
@@ -105,32 +103,17 @@ def test_training_ends_with_a_command_for_the_other_recipe(desk, monkeypatch):
     monkeypatch.setattr('retina_plugin.commands.advice.DEFAULT_CONFIG', 'narrow')
 
     def suggested(*config, **more):
-        last = str(rp.train(*config, data='my_data', epochs=1, **more)).partition('\nFor ')[2]
-        return last and record_for(*shlex.split(last.splitlines()[0].partition(': ')[2]))
+        lines = str(rp.train(*config, data='my_data', epochs=1, **more)).splitlines()
+        commands = [line.partition(': ')[2] for line in lines if line.startswith('For ')]
+        return [record_for(*shlex.split(command)) for command in commands]
 
-    faster = suggested(work_dir='a run', augment='none')
-    assert faster.augment == 'none'
+    faster, more_accurate = suggested(work_dir='a run', augment='none')
+    assert faster.augment == more_accurate.augment == 'none'
     assert (faster.config, faster.teacher) == ('fast', 'a run/model.pth')
-    settings = {
-        'model.backbone': dict(base_channels=4, init_cfg=None),
-        'model.neck.in_channels': [4, 8, 16, 32],
-    }
-    small = dict(image_size=128, cfg_options=settings)
-    assert suggested(faster.config, **small).config == 'default'
-    assert not suggested(faster.config, teacher=faster.teacher, **small)
-
-
-def test_the_command_for_higher_ap_trains_the_defaults_model_on(desk, monkeypatch):
-    monkeypatch.setattr('retina_plugin.commands.advice.DEFAULT_CONFIG', 'narrow')
-    first = rp.train(data='my_data', epochs=1, image_size=128)
-    words = shlex.split(
-        str(first).partition('For higher AP, more slowly: retina ')[2].split('\n')[0]
-    )
-    (desk / 'plus.py').write_text(f"_base_ = 'retina_plugin::{RECIPES[words[1]]}.py'\n{NARROW}")
-    assert record_for('retina', *words).load_from == str(first.model)
-    assert main(['train', 'plus.py', *words[2:], '--epochs', '1', '--work-dir', 'plus']) == 0
-    assert len(load_model('plus/model.pth').build().views) == 2
-    assert main(['predict', 'plus/model.pth', 'new_photos', '--out', 'found']) == 0
+    assert more_accurate.config == 'accurate'
+    small = dict(image_size=128, cfg_options={'model.backbone.init_cfg': None})
+    assert [command.config for command in suggested('fast', **small)] == ['default']
+    assert not suggested('fast', teacher=faster.teacher, **small)
 
 
 def test_the_python_example_does_too(desk):

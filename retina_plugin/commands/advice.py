@@ -6,9 +6,16 @@ from pathlib import Path
 from mmengine import Config
 from mmengine.runner import Runner
 
-from retina_plugin.choices import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG, PLUS_CONFIG
+from retina_plugin.choices import (
+    ACCURATE_CONFIG,
+    DEFAULT_CONFIG,
+    FAST_CONFIG,
+    LITE_CONFIG,
+    PLUS_CONFIG,
+    RESNET_PHOTO_CONFIG,
+    WINDOWS_CONFIG,
+)
 from retina_plugin.commands.records.train import Train
-from retina_plugin.config.catalog import load_config
 from retina_plugin.config.lookup import dicts_in, type_name
 from retina_plugin.config.options import flag_words
 
@@ -59,16 +66,10 @@ def _other_recipes(cfg: Config, options: Train, model: str) -> list[str]:
 
     recipe = Path(cfg.filename or '').stem
     commands = {}
-    if recipe in (DEFAULT_CONFIG, PLUS_CONFIG):
+    if recipe in (DEFAULT_CONFIG, ACCURATE_CONFIG, WINDOWS_CONFIG, PLUS_CONFIG):
         commands['For faster predictions'] = ['fast', *data, '--teacher', model]
-        if _can_become_accurate(cfg):
-            commands['For higher AP, more slowly'] = ['accurate', *data, '--load-from', model]
-    elif recipe in (FAST_CONFIG, LITE_CONFIG) and not options.teacher:
+        if recipe != ACCURATE_CONFIG:
+            commands['For higher AP, with a GPU'] = ['accurate', *data]
+    elif recipe in (FAST_CONFIG, LITE_CONFIG, RESNET_PHOTO_CONFIG) and not options.teacher:
         commands['For higher AP, more slowly'] = ['default', *data]
     return [f'{why}: retina train {shlex.join(words)}' for why, words in commands.items()]
-
-
-def _can_become_accurate(cfg: Config) -> bool:
-    accurate = load_config(PLUS_CONFIG).model
-    has_its_backbone = cfg.model.backbone.get('name') == accurate.backbone.name
-    return has_its_backbone and cfg.model.type != accurate.type

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmengine import Config
 
-from retina_plugin.choices import DEFAULT_CONFIG, FAST_CONFIG, LITE_CONFIG
+from retina_plugin.choices import LITE_CONFIG, RECIPES, RESNET_PHOTO_CONFIG, WINDOWS_CONFIG
 from retina_plugin.config.catalog import load_config
 from retina_plugin.config.input import input_of
 from retina_plugin.errors import UserError
@@ -24,6 +24,7 @@ _GENTLE_RATE = 1e-4
 _DEEP = 50
 _DEEP_SHARE = 0.1  # Under a narrow head, so deep a ResNet learns at that share of it.
 _STAGED_SHARE = 0.05  # For timm's networks with stages, whose early layers get no lower rate.
+_BACKBONE_KEYS = ('name', 'trained_blocks', 'reach')  # These tell our recipes' backbones apart.
 
 
 def recipe_for(source: StrPath, asked: Input) -> tuple[Config, Input]:
@@ -74,14 +75,23 @@ def _recipe_of(model: dict[str, Any]) -> Config:
     backbone = model.get('backbone', {})
     is_wide = model.get('bbox_head', {}).get('feat_channels', _WIDE_HEAD) >= _WIDE_HEAD
     if not is_wide and backbone['type'] == 'TimmBackbone':
-        cfg = load_config(LITE_CONFIG if backbone.get('reach') else DEFAULT_CONFIG)
-        if not backbone.get('window'):
-            cfg.optim_wrapper.paramwise_cfg.custom_keys['backbone.net'].lr_mult = _STAGED_SHARE
-            cfg.optim_wrapper.paramwise_cfg.decay_rate = 1
-        return cfg
-    cfg = load_config(FAST_CONFIG)
+        return _recipe_of_timm(backbone)
+    cfg = load_config(RESNET_PHOTO_CONFIG)
     if is_wide:
         cfg.optim_wrapper.optimizer.lr = _GENTLE_RATE
     elif backbone.get('depth', 0) >= _DEEP:
         cfg.optim_wrapper.paramwise_cfg.custom_keys.backbone = dict(lr_mult=_DEEP_SHARE)
+    return cfg
+
+
+def _recipe_of_timm(backbone: Mapping[str, Any]) -> Config:
+    """The shipped recipe that has this backbone. For any other, one that is safe for its kind."""
+    for name in (*RECIPES.values(), LITE_CONFIG):
+        cfg = load_config(name)
+        if all(cfg.model.backbone.get(key) == backbone.get(key) for key in _BACKBONE_KEYS):
+            return cfg
+    cfg = load_config(RECIPES['default'] if backbone.get('reach') else WINDOWS_CONFIG)
+    if not backbone.get('window'):
+        cfg.optim_wrapper.paramwise_cfg.custom_keys['backbone.net'].lr_mult = _STAGED_SHARE
+        cfg.optim_wrapper.paramwise_cfg.decay_rate = 1
     return cfg

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from helpers.engine import write_coco
 from mmdet.registry import MODELS
 from mmengine.analysis import FlopAnalyzer
 
@@ -120,11 +121,11 @@ def test_the_test_split_is_scored_with_no_second_training(tiny_config, tmp_path,
         part = {**content, 'images': images, 'annotations': boxes}
         labels.with_name(f'instances_{split}.json').write_text(json.dumps(part))
     out = tmp_path / 'out'
-    line = f'benchmark {tiny_config} --train --data {data} --epochs 1 --no-costs --work-dir {out}'
+    line = f'benchmark {tiny_config} --train --data {data} --epochs 2 --no-costs --work-dir {out}'
     assert main(line.split()) == 0
     notes = (out / 'benchmark.md').read_text()
     assert 'AP is on the val split of shapes.' in notes and 'chosen on those same images' in notes
-    assert 'seed 0, trained for 1 epoch.' in notes and 'Backbone: ResNet-18.' in notes
+    assert 'seed 0, trained for 2 epochs.' in notes and 'Backbone: ResNet-18.' in notes
 
     # A validation score that the test split can't have shows which of the two is reported.
     (result,) = out.glob('*/seed_0/result.json')
@@ -141,14 +142,27 @@ def test_the_test_split_is_scored_with_no_second_training(tiny_config, tmp_path,
 
 
 def test_rows_that_differ_are_named_in_the_notes():
-    names = 'retinanet_r18_fpn_focal_small', 'fast', 'accurate'
-    configs = {name: load_config(name) for name in names}
+    names = dict(
+        small='retinanet_r18_fpn_focal_small',
+        photo='retinanet_r18_fpn_focal_photo',
+        plus='retinanet_dinov2_fpn_focal_plus',
+    )
+    configs = {row: load_config(name) for row, name in names.items()}
     backbones = aspects.in_words(aspects.backbone_of, configs)
-    assert backbones == 'ResNet-18 (but vit_small_patch14_dinov2 for accurate)'
-    assert aspects.data_of(configs['fast'], 'val') == 'instances_val2017.json'
+    assert backbones == 'ResNet-18 (but vit_small_patch14_dinov2 for plus)'
+    assert aspects.data_of(configs['photo'], 'val') == 'instances_val2017.json'
     _, differing = aspects.compare(configs)
-    assert differing['box voting'] == ['fast', 'accurate']
-    assert differing['views of each image'] == ['accurate']
+    assert differing['box voting'] == ['photo', 'plus']
+    assert differing['views of each image'] == ['plus']
+
+
+def test_the_notes_say_when_no_epoch_was_chosen(tiny_config, tmp_path):
+    data = write_coco(tmp_path / 'data')
+    flags = f'--train --data {data} --epochs 2 --no-costs --work-dir {tmp_path}/out'
+    only_the_end = '--cfg-options train_cfg.val_interval=2'
+    assert main(f'benchmark {tiny_config} {flags} {only_the_end}'.split()) == 0
+    notes = (tmp_path / 'out/benchmark.md').read_text()
+    assert 'Each run is scored at its end.' in notes and 'chosen' not in notes
 
 
 def test_a_papers_sweep_applies_to_another_config():

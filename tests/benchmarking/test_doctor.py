@@ -15,7 +15,7 @@ from retina_plugin.ops.fast.paths import gpu_path
 TRANSFORMER = """
 model = dict(
     backbone=dict(name='test_vit', trained_blocks=1, tapped_blocks=(3, 4, 5), window=96),
-    neck=dict(in_channels=[128, 192, 192], out_channels=32),
+    neck=dict(in_channels=[128, 256, 256], out_channels=32),
     bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1),
 )
 optim_wrapper = dict(dtype='float32')

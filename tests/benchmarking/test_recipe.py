@@ -77,9 +77,9 @@ def test_a_pure_python_row_can_be_written_out(tiny_config, tmp_path):
 
 
 def test_a_floor_that_follows_the_prior_stays_and_is_named():
-    found = rows('sweeps/rivals')
+    found = rows('paper/retinanet_r50_fpn_paper', 'paper/retinanet_r50_fpn_sampling_free')
     assert aspects.compare({row.name: row.cfg for row in found})[1] == {
-        'score floor': ['rivals: Sampling-Free']
+        'score floor': ['retinanet_r50_fpn_sampling_free']
     }
 
 

@@ -16,6 +16,7 @@ from retina_plugin.commands.cli import main
 from retina_plugin.commands.records.train import Train
 from retina_plugin.commands.resuming import flags_to_save, with_kept_flags
 from retina_plugin.commands.trained import compare
+from retina_plugin.config.catalog import load_config
 from retina_plugin.engine.checkpoints.folder import claim
 from retina_plugin.engine.checkpoints.settings import saved_flags
 
@@ -142,6 +143,22 @@ def test_a_checkpoint_does_not_choose_what_code_runs(first):
 )
 def test_an_older_checkpoint_shows_some_flags_in_its_config(text):
     assert saved_flags(dict(meta=dict(cfg=text))) == dict(batch_size=6, amp=True, augment='none')
+
+
+@pytest.mark.parametrize(
+    ('typed', 'load_from', 'resumed'),
+    [
+        (None, None, 'retinanet_dinov2_fpn_focal'),
+        ('retinanet_dinov2_fpn_focal_lite', None, 'retinanet_dinov2_fpn_focal_lite'),
+        (None, 'model.pth', None),  # That file brings its own network.
+    ],
+)
+def test_a_run_of_the_earlier_default_resumes_as_that(typed, load_from, resumed):
+    cfg = load_config('retinanet_dinov2_fpn_focal')
+    cfg.load_from = load_from
+    checkpoint = dict(meta=dict(cfg=cfg.pretty_text))
+    options, _ = with_kept_flags(Train(typed, resume=True), checkpoint)
+    assert options.config == resumed
 
 
 def test_a_refused_command_writes_nothing_into_a_live_runs_folder(project, finished, capsys):

@@ -237,6 +237,9 @@ def test_a_model_trained_here_keeps_its_network_and_image_size(tmp_path):
     assert cfg.test_dataloader.dataset.pipeline[1].scale == (96, 96)
 
 
+DINOV2_S = dict(type='TimmBackbone', name='vit_small_patch14_dinov2', window=320)
+
+
 @pytest.mark.parametrize(
     ('backbone', 'window', 'rates'),
     [
@@ -244,7 +247,10 @@ def test_a_model_trained_here_keeps_its_network_and_image_size(tmp_path):
         (dict(type='FoldedResNet', depth=50), 320, {'backbone': 0.1}),
         (dict(type='TimmBackbone', window=320), 320, {'backbone.net': 0.08}),
         (dict(type='TimmBackbone'), 320, {'backbone.net': 0.05}),
-        (dict(type='TimmBackbone', window=256, reach=640), 256, {'backbone.net': 0.1}),
+        (dict(type='TimmBackbone', window=256, reach=512), 320, {'backbone.net': 0.05}),
+        (dict(DINOV2_S, trained_blocks=8), 320, {'backbone.net': 0.08}),
+        (dict(DINOV2_S, trained_blocks=4, reach=640), 256, {'backbone.net': 0.1}),
+        (dict(type='TimmBackbone', name='efficientnet_lite0'), 320, {'backbone': 0.7}),
     ],
 )
 def test_a_narrow_model_is_fine_tuned_by_the_recipe_that_made_it(backbone, window, rates, tmp_path):

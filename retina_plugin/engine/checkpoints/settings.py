@@ -4,6 +4,7 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
+from retina_plugin.choices import WINDOWS_CONFIG
 from retina_plugin.config.lookup import dicts_in, type_name
 
 # Before format 4, a hook that a flag had added showed only by its note in the message hub.
@@ -33,7 +34,11 @@ def saved_flags(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     views = [step for step in dicts_in(loader) if type_name(step) == 'RandomView']
     wrapper = settings.get('optim_wrapper') or {}
     dtype = wrapper.get('dtype')
+    backbone = (settings.get('model') or {}).get('backbone') or {}
+    # With no config named, such a run had the default of its time, or the network of --load-from.
+    had_default = type_name(backbone) == 'TimmBackbone' and not settings.get('load_from')
     shown = dict(
+        config=had_default and WINDOWS_CONFIG,
         batch_size=loader.get('batch_size'),
         amp='Amp' in type_name(wrapper) and dtype != 'auto',
         cfg_options=dtype not in (None, 'auto') and {'optim_wrapper.dtype': dtype},

@@ -35,6 +35,14 @@ def test_a_vision_transformer_with_patches_of_14_takes_any_size(tmp_path, lite):
     assert_exports(tmp_path, cfg)
 
 
+def test_the_fast_recipe_takes_any_size(tmp_path):
+    cfg = load_config('fast')
+    cfg.merge_from_dict(
+        {'model.bbox_head.num_classes': 3, 'test_dataloader.dataset.pipeline.1.scale': (224, 224)}
+    )
+    assert_exports(tmp_path, cfg)
+
+
 def test_torchvisions_anchors_follow_the_inputs_size(tmp_path):
     changes = {
         'model.bbox_head.anchor_generator.type': 'TorchvisionAnchors',
