@@ -55,6 +55,13 @@ def length_of(cfg: Config) -> str:
     return counted(cfg.train_cfg.max_iters, 'step')
 
 
+def chooses_an_epoch(cfg: Config) -> bool:
+    """Whether it validates before its end too, so that `model.pth` may hold earlier weights."""
+    loop = cfg.train_cfg
+    length = loop.get('max_epochs') or loop.max_iters
+    return loop.get('val_interval', 1) < length or bool(loop.get('dynamic_intervals'))
+
+
 def data_of(cfg: Config, stage: str) -> str:
     """The data that a stage reads, such as 'the val split of aquarium'."""
     return ' and '.join(map(_name_of_dataset, datasets_of(cfg, stage)))

@@ -85,7 +85,7 @@ class Table:
         equal, differing: See `aspects.compare`.
         backbone, trained_for: In words, such as 'ResNet-50' and '12 epochs'.
         chosen_on: The split on which each run's best epoch was chosen. It equals `scored_on` if
-            those are the same images.
+            those are the same images, and is None if only each run's last epoch was validated.
     """
 
     device: str
@@ -128,7 +128,9 @@ class Table:
         else:
             seeds = ', '.join(map(str, self.seeds))
             runs = f'It is the mean ± standard deviation of runs with seeds {seeds}'
-        if self.chosen_on == self.scored_on:
+        if self.chosen_on is None:
+            chosen = 'Each run is scored at its end.'
+        elif self.chosen_on == self.scored_on:
             chosen = 'The best epoch was chosen on those same images, which flatters AP.'
         else:
             chosen = f'The best epoch was chosen on {self.chosen_on}.'

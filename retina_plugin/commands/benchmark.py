@@ -195,6 +195,7 @@ def _table(options: Benchmark, variants: list[Variant], rows: list[table.Row]) -
     chosen_on = None
     if options.train:
         trained_for = aspects.in_words(aspects.length_of, configs)
+    if options.train and any(map(aspects.chooses_an_epoch, configs.values())):
         validated_on = aspects.in_words(partial(aspects.data_of, stage='val'), configs)
         chosen_on = scored_on if _split_holds_validation_images(options) else validated_on
     return table.Table(
