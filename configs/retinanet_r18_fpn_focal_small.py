@@ -2,7 +2,7 @@
 _base_ = './retinanet_r18_fpn_focal.py'
 
 model = dict(
-    type='FastRetinaNet',  # It takes compile_convs.
+    type='FastRetinaNet',  # So that a config that inherits this can set compile_convs.
     neck=dict(out_channels=64),
     bbox_head=dict(
         in_channels=64,

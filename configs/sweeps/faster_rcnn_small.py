@@ -1,7 +1,7 @@
 # Faster R-CNN narrowed as the small RetinaNet is, to follow `sweeps/rivals` under --same-recipe.
 _base_ = 'mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py'
 
-# A quarter of stock's widths, proposals and sampled regions. Anchors start at 16 px in both.
+# A quarter of stock's widths, proposals and sampled regions. Anchors start at 16 px.
 model = dict(
     neck=dict(out_channels=64),
     rpn_head=dict(in_channels=64, feat_channels=64, anchor_generator=dict(scales=[4])),

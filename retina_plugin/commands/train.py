@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mmengine import Config
 
+from retina_plugin.choices import WINDOWS_CONFIG
 from retina_plugin.commands import resuming, unlabelled
 from retina_plugin.commands.records.train import Train
 from retina_plugin.commands.trained import Trained, outcome_of
@@ -69,6 +70,10 @@ def _with_kept_flags(options: Train) -> tuple[Train, list[str]]:
         return options, []
     work_dir = options.work_dir or _find(options)[0].work_dir
     checkpoint = resuming.checkpoint_to_resume(options, work_dir)
+    if not (checkpoint or options.config or options.work_dir or options.load_from):
+        # Such a run of release 0.3 is in the folder that is named after its default config.
+        earlier_dir = _find(replace(options, config=WINDOWS_CONFIG))[0].work_dir
+        checkpoint = resuming.checkpoint_to_resume(options, earlier_dir)
     return resuming.with_kept_flags(options, checkpoint) if checkpoint else (options, [])
 
 

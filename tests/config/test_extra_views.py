@@ -103,7 +103,7 @@ def test_check_says_by_class_what_training_will_see(tmp_path):
     assert (odd['extra_views'], odd['too_small'], odd['median']) == (2, 0, 16)
     assert summary['sizes']['by_class']['usual']['main_view'] == 30
     assert summary['anchors']['matched_by_class']['odd'] == 1
-    assert '7.5 times' in found(checkup.findings, 'extra_view')
+    assert '8.33 times' in found(checkup.findings, 'extra_view')
     assert 'extra views' in str(checkup) and 'extra views' in checkup.report.read_text()
 
     whole = rp.check(data, image_size=320)

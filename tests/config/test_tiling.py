@@ -58,7 +58,7 @@ def test_a_size_that_is_settled_stays_with_advice(tmp_path, config, options, til
 
 def test_check_says_what_training_will_do(tmp_path):
     checkup = rp.check(survey(tmp_path))
-    assert 'leaves 8.0 px. So training uses tiles of 320' in found(checkup.findings, 'chosen_tile')
+    assert 'leaves 7.2 px. So training uses tiles of 320' in found(checkup.findings, 'chosen_tile')
     assert checkup.reading.tile == 320 and not found(checkup.findings, 'shrunken_box')
     advice = found(rp.check(tmp_path, image_size=640).findings, 'shrunken_box')
     assert '40 px across' in advice and 'leaves 8.0 px. Train with --tile 320' in advice

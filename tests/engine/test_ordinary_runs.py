@@ -8,6 +8,7 @@ import shutil
 from unittest import mock
 
 import pytest
+import torch
 from helpers.engine import OURS, Mishap, assert_same_state, mishap, read, write_coco
 from mmengine.visualization import LocalVisBackend
 
@@ -15,6 +16,7 @@ import retina_plugin as rp
 from retina_plugin.commands.cli import main
 from retina_plugin.commands.records.train import Train
 from retina_plugin.commands.resuming import flags_to_save, with_kept_flags
+from retina_plugin.commands.train import _with_kept_flags
 from retina_plugin.commands.trained import compare
 from retina_plugin.config.catalog import load_config
 from retina_plugin.engine.checkpoints.folder import claim
@@ -145,20 +147,37 @@ def test_an_older_checkpoint_shows_some_flags_in_its_config(text):
     assert saved_flags(dict(meta=dict(cfg=text))) == dict(batch_size=6, amp=True, augment='none')
 
 
+WINDOWS = 'retinanet_dinov2_fpn_focal'
+
+
 @pytest.mark.parametrize(
-    ('typed', 'load_from', 'resumed'),
+    ('typed', 'saved', 'resumed'),
     [
-        (None, None, 'retinanet_dinov2_fpn_focal'),
-        ('retinanet_dinov2_fpn_focal_lite', None, 'retinanet_dinov2_fpn_focal_lite'),
-        (None, 'model.pth', None),  # That file brings its own network.
+        (None, {}, WINDOWS),
+        (None, dict(load_from='epoch_3.pth', resume=True), WINDOWS),
+        (None, dict(load_from='model.pth'), None),  # That file brings its own network.
+        (None, {'model.backbone.reach': 640}, None),
+        (f'{WINDOWS}_plus', {}, f'{WINDOWS}_plus'),
     ],
 )
-def test_a_run_of_the_earlier_default_resumes_as_that(typed, load_from, resumed):
-    cfg = load_config('retinanet_dinov2_fpn_focal')
-    cfg.load_from = load_from
+def test_a_run_of_the_earlier_default_resumes_as_that(typed, saved, resumed):
+    cfg = load_config(WINDOWS)
+    cfg.merge_from_dict(saved)
     checkpoint = dict(meta=dict(cfg=cfg.pretty_text))
     options, _ = with_kept_flags(Train(typed, resume=True), checkpoint)
     assert options.config == resumed
+
+
+def test_such_a_run_is_found_in_the_folder_that_it_was_given(finished, tmp_path, monkeypatch):
+    checkpoint = read(next(finished.glob('epoch_*.pth')))
+    del checkpoint['meta']['flags']
+    checkpoint['meta']['cfg'] = load_config(WINDOWS).pretty_text
+    folder = tmp_path / 'elsewhere' / 'work_dirs' / WINDOWS
+    folder.mkdir(parents=True)
+    torch.save(checkpoint, folder / 'epoch_1.pth')
+    monkeypatch.chdir(tmp_path / 'elsewhere')
+    options, _ = _with_kept_flags(Train(resume=True))
+    assert options.config == WINDOWS
 
 
 def test_a_refused_command_writes_nothing_into_a_live_runs_folder(project, finished, capsys):

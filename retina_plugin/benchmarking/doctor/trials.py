@@ -16,6 +16,7 @@ from retina_plugin.benchmarking.costs import seconds, untrained
 from retina_plugin.benchmarking.steps import autocast
 from retina_plugin.benchmarking.synthetic import head_inputs, level_sizes, synthetic_batch
 from retina_plugin.config.lookup import type_name
+from retina_plugin.models import TimmBackbone
 
 Size = tuple[int, int]
 Work = Callable[[], Any]
@@ -24,6 +25,7 @@ CLASSES = 80
 BOXES = 7
 _FAST_PATHS = (
     'channels_last',
+    'bbox_head.fused_relu',
     'bbox_head.loss_cls.one_pass',
     'bbox_head.packed_levels',
     'bbox_head.sparse_box_tower',
@@ -176,6 +178,8 @@ def _median_ms(works: list[Work], repeats: int) -> list[float]:
 
 def _loss_and_gradient(model: Any, device: str, precision: str) -> list[Tensor]:
     model = copied_to(model, device)
+    if isinstance(model.backbone, TimmBackbone):
+        model.backbone.net.eval()  # Or each pass that is compared would draw other positions.
     data = model.data_preprocessor(synthetic_batch(2, _CHECKED_SIZE, BOXES, CLASSES), True)
     with autocast(device, precision):
         total, _ = model.parse_losses(model(**data, mode='loss'))

@@ -34,17 +34,22 @@ def saved_flags(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     views = [step for step in dicts_in(loader) if type_name(step) == 'RandomView']
     wrapper = settings.get('optim_wrapper') or {}
     dtype = wrapper.get('dtype')
-    backbone = (settings.get('model') or {}).get('backbone') or {}
-    # With no config named, such a run had the default of its time, or the network of --load-from.
-    had_default = type_name(backbone) == 'TimmBackbone' and not settings.get('load_from')
     shown = dict(
-        config=had_default and WINDOWS_CONFIG,
+        config=_had_earlier_default(settings) and WINDOWS_CONFIG,
         batch_size=loader.get('batch_size'),
         amp='Amp' in type_name(wrapper) and dtype != 'auto',
         cfg_options=dtype not in (None, 'auto') and {'optim_wrapper.dtype': dtype},
         augment=views and views[0].get('augment'),
     )
     return {name: value for name, value in shown.items() if value}
+
+
+def _had_earlier_default(settings: Mapping[str, Any]) -> bool:
+    """Whether the run has the network of 0.3's default, and not from a file that it fine-tunes."""
+    backbone = (settings.get('model') or {}).get('backbone') or {}
+    # `--resume FILE` put that file in `load_from` too.
+    is_fine_tuning = settings.get('load_from') and settings.get('resume') is not True
+    return bool(backbone.get('window')) and not backbone.get('reach') and not is_fine_tuning
 
 
 def saved_extensions(checkpoint: Mapping[str, Any]) -> list[str]:

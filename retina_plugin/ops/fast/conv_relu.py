@@ -14,10 +14,10 @@ _CHANNEL_STEP = 8  # Tensor cores take channels in groups of this many.
 
 def is_fusable(x: Tensor) -> bool:
     """Whether convolutions on `x` run in float16 on an NVIDIA card, in the channels-last layout."""
-    if not x.is_cuda or torch.version.hip:
+    if not x.is_cuda or torch.version.hip or not torch.backends.cudnn.enabled:
         return False
     # PyTorch does not ask cuDNN for a deterministic kernel when it fuses.
-    if not torch.backends.cudnn.enabled or torch.backends.cudnn.deterministic:
+    if torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
         return False
     if not torch.is_autocast_enabled('cuda') or torch.get_autocast_dtype('cuda') != torch.float16:
         return False
