@@ -60,8 +60,9 @@ def test_check_says_what_training_will_do(tmp_path):
     checkup = rp.check(survey(tmp_path))
     assert 'leaves 7.2 px. So training uses tiles of 320' in found(checkup.findings, 'chosen_tile')
     assert checkup.reading.tile == 320 and not found(checkup.findings, 'shrunken_box')
+    # The window grows with the size: 320 x 640 / 576, up to a multiple of 32.
     advice = found(rp.check(tmp_path, image_size=640).findings, 'shrunken_box')
-    assert '40 px across' in advice and 'leaves 8.0 px. Train with --tile 320' in advice
+    assert '40 px across' in advice and 'leaves 8.0 px. Train with --tile 384' in advice
     assert not found(rp.check(tmp_path, tile=640).findings, 'shrunken_box')
     assert rp.check(survey(tmp_path / 'one', 1280, images=1)).can_train
 

@@ -51,13 +51,12 @@ class _ConvRelu(torch.autograd.Function):
     def forward(
         ctx: Any, conv: Any, x: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None
     ) -> Tensor:
-        ctx.geometry = (conv.stride, conv.padding, conv.dilation)
+        geometry: tuple[Any, Any, Any] = (conv.stride, conv.padding, conv.dilation)
         if shortcut is None:
-            output = torch.cudnn_convolution_relu(x, weight, bias, *ctx.geometry, 1)
+            output = torch.cudnn_convolution_relu(x, weight, bias, *geometry, 1)
         else:
-            output = torch.cudnn_convolution_add_relu(
-                x, weight, shortcut, 1, bias, *ctx.geometry, 1
-            )
+            output = torch.cudnn_convolution_add_relu(x, weight, shortcut, 1, bias, *geometry, 1)
+        ctx.geometry = geometry
         ctx.save_for_backward(x, weight, output)
         return output
 
