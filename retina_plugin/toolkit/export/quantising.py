@@ -1,7 +1,9 @@
 """Turning a float graph into one that computes with 8-bit integers."""
 
+import copy
 import tempfile
 from collections.abc import Iterable
+from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +22,10 @@ _FOLLOWERS = {'Relu': 1, 'Clip': 1, 'MaxPool': 1, 'Resize': 1, 'Add': 2}
 # Weights within +-64 keep it under 2 * 255 * 64, so every processor gives the same answer.
 _WEIGHTS: dict[str, Any] = dict(per_channel=True, reduce_range=True)
 _STEPS = 64
+# A matrix product stays in float if rounding changes its input by more than this share of its size.
+# DINOv2-S's layers are under 0.15. Two of DINOv2-B's are over 0.35, from a few huge values.
+_MOST_ROUNDING_ERROR = 0.25
+_IMAGES_FOR_ERRORS = 3
 
 
 def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
@@ -32,11 +38,14 @@ def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
     proto = onnx.load_from_string(file)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     _inline_copies(proto.graph)
+    images = iter(images)
+    first_images = list(islice(images, _IMAGES_FOR_ERRORS))
+    float_products = _products_with_outliers(proto, first_images)
     integer_nodes = _integer_nodes(proto.graph)
     _round_kernels(proto.graph, integer_nodes)
     # The exporter has folded the batch norms already. Unmarked, the graph would draw a warning.
     tools.quant_utils.add_pre_process_metadata(proto)
-    feeds = ({INPUT: as_batch([image])} for image in images)
+    feeds = ({INPUT: as_batch([image])} for image in chain(first_images, images))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, 'model.onnx')
         onnx.save(proto, path)
@@ -51,7 +60,13 @@ def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
         )
         if any(node.op_type == 'MatMul' for node in proto.graph.node):
             # A transformer's tokens have rare huge values, so their range is found at each run.
-            tools.quantize_dynamic(path, path, op_types_to_quantize=['MatMul'], **_WEIGHTS)
+            tools.quantize_dynamic(
+                path,
+                path,
+                op_types_to_quantize=['MatMul'],
+                nodes_to_exclude=float_products,
+                **_WEIGHTS,
+            )
         proto = onnx.load(path)
     onnx.helper.set_model_props(proto, metadata)
     return proto.SerializeToString()
@@ -67,6 +82,45 @@ def rounded(weight: np.ndarray) -> np.ndarray:
     whole, rest = np.divmod(kernels / step, 1)
     goes_up = (-rest).argsort().argsort() < rest.sum(axis=2, keepdims=True).round()
     return ((whole + goes_up) * step).reshape(weight.shape).astype(weight.dtype)
+
+
+def _products_with_outliers(proto: Any, images: list[np.ndarray]) -> list[str]:
+    """The names of the linear layers whose input, on any of the images, 8 bits can't hold."""
+    onnx = require('onnx', 'An ONNX file')
+    runtime = require('onnxruntime', 'An ONNX file')
+    weights = {weight.name for weight in proto.graph.initializer}
+    input_by_name = {
+        node.name: node.input[0]
+        for node in proto.graph.node
+        if node.op_type == 'MatMul' and node.input[1] in weights
+    }
+    if not input_by_name:
+        return []
+    inputs = list(dict.fromkeys(input_by_name.values()))
+    probe = copy.deepcopy(proto)
+    probe.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inputs))
+    session = runtime.InferenceSession(
+        probe.SerializeToString(), providers=['CPUExecutionProvider']
+    )
+
+    coarse_inputs = set()
+    for image in images:
+        for name, values in zip(inputs, session.run(inputs, {INPUT: as_batch([image])})):
+            if _rounding_error(values) > _MOST_ROUNDING_ERROR:
+                coarse_inputs.add(name)
+    return [name for name, given in input_by_name.items() if given in coarse_inputs]
+
+
+def _rounding_error(values: np.ndarray) -> float:
+    """What 256 even steps over their range lose of the values, as a share of their size.
+
+    Sizes are summed, and not squared, or one huge value would hide the loss of all the others.
+    """
+    step = np.ptp(values) / 255
+    if step == 0:
+        return 0.0
+    error = (values / step).round() * step - values
+    return float(np.abs(error).sum() / np.abs(values).sum())
 
 
 def _round_kernels(graph: Any, nodes: list[str]) -> None:

@@ -134,3 +134,34 @@ def test_a_relu6_gets_its_own_range_and_not_its_inputs():
     (found,) = onnxruntime.InferenceSession(file).run(None, {INPUT: as_batch([image])})
 
     assert found[0, 0] == pytest.approx(image.sum(axis=2) * 2 / 255, abs=0.1)
+
+
+class TwoLinearLayers(torch.nn.Module):
+    """The first reads the pixels, and the second reads them with one value made huge."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(3, 3, 1)
+        self.conv.weight.data = torch.eye(3)[:, :, None, None]
+        self.conv.bias.data.zero_()
+        self.ordinary = torch.nn.Linear(64, 1, bias=False)
+        self.spiked = torch.nn.Linear(64, 1, bias=False)
+        self.spiked.weight.data = torch.ones(1, 64)
+        self.spiked.weight.data[0, 0] = 0  # So that the sum leaves out the huge value.
+        self.spike = torch.zeros(3, 64, 64)
+        self.spike[0, 0, 0] = 50_000
+
+    def forward(self, images):
+        pixels = self.conv(images)
+        return self.ordinary(pixels), self.spiked(pixels + self.spike)
+
+
+def test_a_linear_layer_whose_input_has_outliers_stays_in_float():
+    image = np.random.default_rng(0).integers(0, 90, (64, 64, 3), np.uint8)
+    file = quantise(trace(TwoLinearLayers(), ['ordinary', 'spiked'], (64, 64)), [image])
+
+    _, found = onnxruntime.InferenceSession(file).run(None, {INPUT: as_batch([image])})
+    operators = [node.op_type for node in onnx.load_from_string(file).graph.node]
+
+    assert operators.count('MatMulInteger') == operators.count('MatMul') == 1
+    assert found[0, :, :, 0] == pytest.approx(image[:, 1:].sum(axis=1).T, rel=0.01)
