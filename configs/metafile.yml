@@ -1,6 +1,6 @@
-# Each figure was either measured by the entry's Commands, or has a Source that published it. Those on
-# Aquarium were scored with --max-detections 10000, and that on BCCD is of release 0.2. No entry has
-# weights to download.
+# Each figure has the Commands that repeat it, or a Source that published it. docs/model_zoo.md says
+# how the first three were measured. The others on Aquarium were scored with --max-detections 10000,
+# and that on BCCD is of release 0.2. No entry has weights to download.
 Collections:
   - Name: retina-plugin
     Metadata:
@@ -11,6 +11,46 @@ Collections:
     README: docs/model_zoo.md
 
 Models:
+  - Name: retinanet_dinov2_fpn_focal_one_pass
+    In Collection: retina-plugin
+    Config: configs/retinanet_dinov2_fpn_focal_one_pass.py
+    Metadata:
+      Training Data: Aquarium
+      Epochs: 14
+      Commands:
+        - retina train --data aquarium --seed 0 --work-dir default
+    Results:
+      - Task: Object Detection
+        Dataset: Aquarium
+        Metrics: {box AP: 43.2, box AP50: 81.1}
+
+  - Name: retinanet_dinov2_base_fpn_focal
+    In Collection: retina-plugin
+    Config: configs/retinanet_dinov2_base_fpn_focal.py
+    Metadata:
+      Training Data: Aquarium
+      Epochs: 28
+      Commands:
+        - retina train accurate --data aquarium --seed 0 --work-dir accurate
+    Results:
+      - Task: Object Detection
+        Dataset: Aquarium
+        Metrics: {box AP: 51.2, box AP50: 85.2}
+
+  - Name: retinanet_efficientnet_fpn_focal
+    In Collection: retina-plugin
+    Config: configs/retinanet_efficientnet_fpn_focal.py
+    Metadata:
+      Training Data: Aquarium
+      Epochs: 60
+      Commands:
+        - retina train accurate --data aquarium --seed 0 --work-dir accurate
+        - retina train fast --data aquarium --teacher accurate/model.pth --seed 0 --work-dir fast
+    Results:
+      - Task: Object Detection
+        Dataset: Aquarium
+        Metrics: {box AP: 42.0, box AP50: 78.8}
+
   - Name: retinanet_r18_fpn_focal_photo
     In Collection: retina-plugin
     Config: configs/retinanet_r18_fpn_focal_photo.py
