@@ -68,6 +68,7 @@ def quantise(file: bytes, images: Iterable[np.ndarray]) -> bytes:
                 **_WEIGHTS,
             )
         proto = onnx.load(path)
+    _drop_unused_constants(proto.graph)
     onnx.helper.set_model_props(proto, metadata)
     return proto.SerializeToString()
 
@@ -142,6 +143,14 @@ def _inline_copies(graph: Any) -> None:
         graph.node.remove(node)
     for node in graph.node:
         node.input[:] = [source.get(name, name) for name in node.input]
+
+
+def _drop_unused_constants(graph: Any) -> None:
+    """The quantiser leaves the limits of each Clip that it removes, and a runtime warns of each."""
+    used = {name for node in graph.node for name in node.input}
+    for node in list(graph.node):
+        if node.op_type == 'Constant' and node.output[0] not in used:
+            graph.node.remove(node)
 
 
 def _integer_nodes(graph: Any) -> list[str]:

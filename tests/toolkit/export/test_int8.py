@@ -120,7 +120,7 @@ def test_rounding_keeps_each_kernels_sum_to_half_a_step():
     assert not found[4].any()
 
 
-def test_a_relu6_gets_its_own_range_and_not_its_inputs():
+def test_a_relu6_gets_its_own_range_and_not_its_inputs(capfd):
     """One channel is far below 0 before the ReLU6. Steps that spanned it would hide the other."""
     first = torch.nn.Conv2d(3, 2, 1)
     first.weight.data = torch.full((2, 3, 1, 1), 2 / 255)
@@ -134,6 +134,7 @@ def test_a_relu6_gets_its_own_range_and_not_its_inputs():
     (found,) = onnxruntime.InferenceSession(file).run(None, {INPUT: as_batch([image])})
 
     assert found[0, 0] == pytest.approx(image.sum(axis=2) * 2 / 255, abs=0.1)
+    assert not capfd.readouterr().err  # ONNX Runtime would warn of the limits that are left over.
 
 
 class TwoLinearLayers(torch.nn.Module):
