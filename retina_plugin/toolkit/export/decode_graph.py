@@ -16,7 +16,7 @@ from retina_plugin.ops.extra.voting import vote
 from retina_plugin.runtime.onnx_network import NO_LABEL
 
 TOP_K = 3840  # The most that TensorRT lets one TopK give.
-_NEVER = -1e30  # A logit below any that a network gives.
+_NEVER = -1.0  # A score below any that a network gives.
 _MAX_LOG_SCALE = math.log(1000 / 16)  # MMDetection's limit on how far a box grows or shrinks.
 
 
@@ -31,7 +31,8 @@ class Candidates(NamedTuple):
 class TopCandidates(nn.Module):
     """Each level's `per_level` highest (anchor, class) pairs, as boxes.
 
-    Over `TOP_K`, that many are taken from all the levels together: a crowd is mostly on one.
+    Over `TOP_K`, that many are taken from all the levels together, best first: a crowd is mostly
+    on one.
 
     Args:
         base_anchors: For each level, the (A, 4) xyxy anchors of the cell at the origin.
@@ -94,20 +95,21 @@ class TopCandidates(nn.Module):
         return torch.cat([centre - half, centre + half], dim=4).reshape(batch, -1, 4)
 
     def _best(self, logits: Tensor, boxes: Tensor) -> Candidates:
+        # A runtime's rough sigmoid can swap two close logits, so the order is that of the scores.
         # Padding lets a small image, which has too few anchors, take the same path.
-        logits = F.pad(logits, (0, TOP_K), value=_NEVER)
+        scores = F.pad(logits.sigmoid(), (0, TOP_K), value=_NEVER)
         rounds: list[Any] = []
         for count in in_rounds(self.per_level):
             if rounds:
-                logits = logits.scatter(1, rounds[-1].indices, _NEVER)
-            rounds.append(logits.topk(count, dim=1))
+                scores = scores.scatter(1, rounds[-1].indices, _NEVER)
+            rounds.append(scores.topk(count, dim=1))
         best, index = (torch.cat(parts, dim=1) for parts in zip(*rounds))
         real = best > _NEVER
         index = torch.where(real, index, 0)
         anchor = _divide(index, self.num_classes)
         return Candidates(
             boxes=boxes.gather(1, anchor[..., None].expand(-1, -1, 4)) * real[..., None].float(),
-            scores=best.sigmoid() * real.float(),
+            scores=best.clamp(min=0),
             labels=torch.where(real, index - anchor * self.num_classes, NO_LABEL),
         )
 

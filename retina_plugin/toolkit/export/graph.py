@@ -85,10 +85,11 @@ def build_graph(model: Any, settings: Settings, shape: Shape | None = None) -> A
     traced = trace(_Traced(model, decoding.per_level).eval(), names, shape)
     proto = _with_sizes_folded(traced) if shape else onnx.load_from_string(traced)
     rows = decoding.per_level
-    if rows <= TOP_K:
+    is_by_level = rows <= TOP_K
+    if is_by_level:
         rows *= model.bbox_head.prior_generator.num_levels
     if settings.has_nms:
-        rows = add_detections(proto.graph, settings, rows)
+        rows = add_detections(proto.graph, settings, rows, is_sorted=not is_by_level)
     del proto.graph.output[:]
     proto.graph.output.extend(describe_outputs(OUTPUTS, rows, 1 if shape else 'batch'))
     metadata = settings.to_metadata()

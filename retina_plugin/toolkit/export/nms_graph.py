@@ -5,6 +5,8 @@ been dropped has a score of 0. Shapes are (batch, rows) for scores and labels.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,24 +31,39 @@ class _Rows(NamedTuple):
     labels: Value
 
 
-def add_detections(graph: Any, settings: Settings, candidates: int) -> int:
-    """Append the steps from `candidates` rows of `CANDIDATES` to `OUTPUTS`. Gives their rows."""
+def add_detections(graph: Any, settings: Settings, candidates: int, is_sorted: bool) -> int:
+    """Append the steps from `candidates` rows of `CANDIDATES` to `OUTPUTS`. Gives their rows.
+
+    Args:
+        is_sorted: The candidates come best first.
+    """
     nodes = Nodes(graph)
     decoding = settings.decoding
     rows = min(candidates, decoding.max_detections)
     nodes.constant([float(max(decoding.min_score, 0))], MIN_SCORE)
+    iou = nodes.constant([float(decoding.iou or 0)], 'iou')
+    classes = 1 if decoding.class_agnostic else len(settings.classes)
+    suppress = partial(_nms, nodes, classes=classes, iou=iou, most=rows)
+    # With more rows than TOP_K, a pass's survivors would leave too little room for new boxes.
+    needs_passes = candidates > NMS_BOXES and rows <= TOP_K
 
     given = _Rows(*CANDIDATES)
+    if needs_passes and not is_sorted:
+        given = _best(nodes, given, candidates)
+    passing = _count_passing(nodes, given.scores)
+    had_room = nodes('Less', passing, decoding.per_level)
     usable = _without_small(nodes, given, decoding.min_size)
-    survivors, saw_all = _nms_in_passes(nodes, usable, settings, candidates, rows)
-    found = _best(nodes, survivors, rows)
+    if needs_passes:
+        found, seen = _nms_in_passes(nodes, usable, passing, suppress, candidates, rows)
+        had_room = nodes('And', had_room, nodes('GreaterOrEqual', seen, passing))
+    else:
+        found = _best(nodes, usable._replace(scores=suppress(usable)), rows)
 
     is_real = nodes('Greater', found.scores, 0.0)
     labels = nodes('Where', is_real, found.labels, 0)
     is_shown = _is_shown(nodes, found._replace(labels=labels), settings, rows)
     scores = nodes('Where', is_shown, found.scores, nodes('Sub', 0.0, found.scores))
-    had_room = nodes('Less', _count_passing(nodes, given.scores), decoding.per_level)
-    spare = nodes('Where', nodes('And', had_room, saw_all), NO_LABEL, CUT_SHORT)
+    spare = nodes('Where', had_room, NO_LABEL, CUT_SHORT)
     labels = nodes('Where', is_real, labels, spare)
     boxes = nodes('Where', nodes('Unsqueeze', is_real, [2]), found.boxes, 0.0)
 
@@ -63,32 +80,44 @@ def _without_small(nodes: Nodes, given: _Rows, min_size: float) -> _Rows:
 
 
 def _nms_in_passes(
-    nodes: Nodes, given: _Rows, settings: Settings, candidates: int, rows: int
+    nodes: Nodes,
+    given: _Rows,
+    passing: Value,
+    suppress: Callable[[_Rows], Value],
+    candidates: int,
+    rows: int,
 ) -> tuple[_Rows, Value]:
-    """NMS on `NMS_BOXES` at a time, and (batch, 1) whether it got to every candidate.
+    """The best `rows` boxes after NMS on `NMS_BOXES` at a time, and (batch, 1) how many it saw.
 
-    A box's fate depends only on better ones. So each pass takes the best that are left, which are
-    the last pass's survivors and then new ones, and the result is that of one pass over all.
+    A box's fate depends only on better ones. So each pass takes the last pass's survivors and then
+    the next candidates, and the result is that of one pass over all.
+
+    Args:
+        given: The candidates, best first.
+        passing: (batch, 1) how many of them score over the lowest that NMS takes.
     """
-    decoding = settings.decoding
-    iou = nodes.constant([float(decoding.iou or 0)], 'iou')
-    classes = 1 if decoding.class_agnostic else len(settings.classes)
-    if candidates <= NMS_BOXES or rows > TOP_K:  # With more rows, survivors leave too little room.
-        scores = _nms(nodes, given, classes, iou, rows)
-        return given._replace(scores=scores), nodes.constant([[True]])
-
-    left = given.scores
-    is_done = nodes.constant([[False]])
+    slots = nodes.constant(np.arange(NMS_BOXES)[None])
+    seen = survivors = nodes('Mul', passing, 0)
+    survivor_places = slots
     for _ in range(math.ceil(candidates / TOP_K)):
-        scores, places = _top(nodes, left, NMS_BOXES)
-        part = _gathered(nodes, given, scores, places)
+        is_done = nodes('GreaterOrEqual', seen, passing)
+        next_places = nodes('Add', slots, nodes('Sub', seen, survivors))
+        places = nodes('Where', nodes('Less', slots, survivors), survivor_places, next_places)
+        seen = nodes('Add', seen, nodes('Sub', NMS_BOXES, survivors))
+
+        is_passing = nodes('Less', places, passing)
+        places = nodes('Where', is_passing, places, 0)  # The others may lie past the last row.
+        scores = nodes('GatherElements', given.scores, places, axis=1)
+        scores = nodes('Where', is_passing, scores, 0.0)
         # Most images are done after one pass. The later ones are then given nothing to compare.
-        unsettled = part._replace(scores=nodes('Where', is_done, 0.0, scores))
-        scores = nodes('Where', is_done, scores, _nms(nodes, unsettled, classes, iou, rows))
-        is_done = nodes('LessOrEqual', _count_passing(nodes, left), NMS_BOXES)
-        left = nodes('ScatterElements', left, places, scores, axis=1)
-    is_passing = nodes('Greater', scores, MIN_SCORE)
-    return part._replace(scores=nodes('Where', is_passing, scores, 0.0)), is_done
+        unsettled = _gathered(nodes, given, nodes('Where', is_done, 0.0, scores), places)
+        scores = nodes('Where', is_done, scores, suppress(unsettled))
+
+        best_scores, order = _top(nodes, scores, rows)
+        best_places = nodes('GatherElements', places, order, axis=1)
+        survivors = _count_passing(nodes, best_scores)
+        survivor_places = nodes('Pad', best_places, [0, 0, 0, NMS_BOXES - rows])
+    return _gathered(nodes, given, best_scores, best_places), seen
 
 
 def _nms(nodes: Nodes, given: _Rows, classes: int, iou: Value, most: int) -> Value:

@@ -21,11 +21,11 @@ OUTPUTS = ('boxes', 'scores', 'labels')
 THRESHOLDS = dict(cat=0.7, dog=0.2)  # float32 has nothing equal to either.
 
 
-def graph_for(candidates, max_detections=3840):
+def graph_for(candidates, max_detections=3840, is_sorted=False):
     decoding = Decoding(per_level=candidates + 1, max_detections=max_detections)
     settings = Settings(['cat', 'dog', 'owl'], THRESHOLDS, Input(), decoding, has_nms=True)
     graph = onnx.helper.make_graph([], 'end', describe_outputs(CANDIDATES, candidates), [])
-    rows = add_detections(graph, settings, candidates)
+    rows = add_detections(graph, settings, candidates, is_sorted)
     graph.output.extend(describe_outputs(OUTPUTS, rows))
     opset = onnx.helper.make_opsetid('', 17)
     return onnx.helper.make_model(graph, opset_imports=[opset], ir_version=8)
@@ -52,12 +52,15 @@ def after_nms(given):
     return given.select(nms(apart, torch.from_numpy(given.scores), 0.5).numpy())
 
 
-@pytest.mark.parametrize('count', [900, 19_200])
-def test_its_passes_give_one_nms_and_it_shows_what_predict_keeps(count):
+@pytest.mark.parametrize(('count', 'is_sorted'), [(900, False), (19_200, False), (19_200, True)])
+def test_its_passes_give_one_nms_and_it_shows_what_predict_keeps(count, is_sorted):
     images = [crowd(0, count, 150), crowd(1, count, 60), crowd(2, count, 150, highest=0.055)]
+    if is_sorted:
+        images = [image.best_first() for image in images]
+    graph = graph_for(count, is_sorted=is_sorted)
     rules = Rules(thresholds=np.array([0.7, 0.2, 0.3]), same_object=0.7)
     hidden = 0
-    for given, output in zip(images, run(graph_for(count), images)):
+    for given, output in zip(images, run(graph, images)):
         expected = after_nms(given)
         kept = rules.keeps(expected)
         hidden += (expected.reach(rules.thresholds) & ~kept).sum()
@@ -66,6 +69,21 @@ def test_its_passes_give_one_nms_and_it_shows_what_predict_keeps(count):
         np.testing.assert_equal(vars(real), vars(signed.best_first()))
         assert set(output.labels[output.scores == 0]) == {-1}
     assert hidden > 20
+
+
+def test_with_more_survivors_than_rows_it_gives_the_best():
+    given = crowd(3, 12_000, 150)
+    (output,) = run(graph_for(12_000, max_detections=300), [given])
+    expected = after_nms(given)
+
+    assert len(expected) > 300
+    np.testing.assert_array_equal(np.sort(np.abs(output.scores)), np.sort(expected.scores[:300]))
+
+
+def test_an_image_with_no_score_high_enough_has_only_spare_rows():
+    (output,) = run(graph_for(7680), [crowd(0, 7680, 150, highest=0.04)])
+    assert not output.scores.any() and not output.boxes.any()
+    assert set(output.labels) == {-1}
 
 
 def test_a_score_reaches_a_threshold_as_it_does_in_float64():
@@ -92,4 +110,4 @@ def test_no_operator_is_given_more_than_tensorrt_takes():
         return {shapes[[*node.input, *node.output][place]][1].dim_value for node in nodes}
 
     assert rows('NonMaxSuppression', 0) == {5000, 3840}
-    assert rows('TopK', -1) == {3840, 1160}
+    assert rows('TopK', -1) == {3840}
