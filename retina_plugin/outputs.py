@@ -214,8 +214,8 @@ class Outputs:
         """Record what is there now, and say what was moved."""
         if self._moved:
             warn(
-                f'{self.folder / min(self._moved)} was not as `retina {self._command}` last wrote '
-                f'it. It and any others in the way are kept in {self._aside}.'
+                f'{self.folder / min(self._moved)} is not as an earlier run left it. '
+                f'It and any others in the way are kept in {self._aside}.'
             )
         record = recorded(self.folder, self._command)
         record.update((name, _stamp(self.folder / name)) for name in written)
