@@ -15,4 +15,5 @@ model = dict(
 # Its weights are smaller than the ResNet's, so a step of the same size changes them more.
 optim_wrapper = dict(paramwise_cfg=dict(custom_keys={'backbone': dict(lr_mult=0.7)}))
 train_dataloader = dict(batch_size=16)
+env_cfg = dict(keep_memory=True)  # On a CPU, its large feature maps are slow to allocate anew.
 auto_epochs = dict(images=2800)  # 60 epochs for 450 images.

@@ -31,7 +31,7 @@ _SECTIONS = {
     'auto_batch': 'memory steps',
     'auto_epochs': 'epochs images power least validations',
     'auto_scale_lr': 'enable base_batch_size',
-    'env_cfg': 'cudnn_benchmark dist_cfg mp_cfg resource_limit',
+    'env_cfg': 'cudnn_benchmark dist_cfg keep_memory mp_cfg resource_limit',
     'dist_cfg': 'backend init_backend init_method port timeout',
     'mp_cfg': 'mp_start_method opencv_num_threads',
     'metainfo': 'classes palette category_ids',

@@ -3,17 +3,19 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch.distributed
 from mmdet.registry import RUNNERS
 from mmdet.utils import setup_cache_size_limit_of_dynamo
 from mmengine import Config, dist
+from mmengine.device import get_device
 from mmengine.runner import Runner
 
 from retina_plugin.compat.device import use_device
 from retina_plugin.compat.hub_weights import OTHER_WEIGHTS
+from retina_plugin.compat.large_blocks import keeping_freed_memory
 from retina_plugin.compat.safe_load import own_downloads
 from retina_plugin.engine import launch
 from retina_plugin.engine.console import NO_SPACE
@@ -42,7 +44,7 @@ def running(cfg: Config) -> Iterator[Runner]:
         setup_cache_size_limit_of_dynamo()
     joined_before = torch.distributed.is_initialized()
     try:
-        with use_device(cfg.get('device')), own_downloads(OTHER_WEIGHTS):
+        with use_device(cfg.get('device')), own_downloads(OTHER_WEIGHTS), _memory_policy(cfg):
             runner = RUNNERS.build(cfg)
             yield runner
     except Diverged as error:
@@ -69,3 +71,8 @@ def running(cfg: Config) -> Iterator[Runner]:
         ) from error
     if not joined_before and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+def _memory_policy(cfg: Config) -> AbstractContextManager[None]:
+    is_wanted = (cfg.get('env_cfg') or {}).get('keep_memory')
+    return keeping_freed_memory() if is_wanted and get_device() == 'cpu' else nullcontext()

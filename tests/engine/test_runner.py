@@ -84,6 +84,13 @@ def test_no_detections_score_zero(project, tmp_path):
     assert metrics(tmp_path)['coco/bbox_mAP'] == 0 and (tmp_path / 'model.pth').exists()
 
 
+@pytest.mark.parametrize('is_wanted', [True, False])
+def test_freed_memory_is_kept_only_for_a_config_that_asks(project, tmp_path, is_wanted):
+    with mock.patch('retina_plugin.engine.running.keeping_freed_memory') as keeping:
+        assert project.train(tmp_path, f'env_cfg.keep_memory={is_wanted}') == 0
+    assert keeping.return_value.__enter__.called == is_wanted
+
+
 def test_without_validation_the_last_weights_are_kept(project, tmp_path):
     off = ('val_cfg=None', 'val_dataloader=None', 'val_evaluator=None')
     assert project.train(tmp_path, '--epochs', 1, *off) == 0
