@@ -58,10 +58,7 @@ def vote(
     own = ballots[:, :, :, None]  # (5, B, A, 1, cells)
     # A new cell 0 stands for "nobody". Its ballot is all zeros, so it has no weight.
     with_blank = F.pad(ballots, (1, 0))
-    # Indexing would do the same, but takes several times as long in PyTorch and ONNX Runtime.
-    places = voter_cells.flatten().expand(*with_blank.shape[:3], -1)
-    voters = with_blank.gather(3, places)
-    voters = voters.reshape(5, batch_size, -1, *voter_cells.shape)  # (5, B, A, 27, cells)
+    voters = with_blank[..., voter_cells]  # (5, B, A, 27, cells)
 
     closeness = _iou(own, voters) ** _IOU_POWER
     weights = closeness * voters[_SCORE]  # (B, A, 27, cells)
