@@ -295,5 +295,10 @@ class RetinaRunner(Runner):
         self.call_hook('after_load_checkpoint', checkpoint={**checkpoint, 'state_dict': state})
         model.load_state_dict(state)
         self.logger.info(f'Loaded {source}. {transfer.describe()}'.rstrip())
+        if transfer.missing and transfer.unused:
+            self.logger.warning(
+                f'{source} holds another network than the config, so some layers start afresh. '
+                "Leave out the config to train the file's own network."
+            )
         if self.plan and not transfer.missing and not transfer.unused:
             score_start(self, classes, classes_in(checkpoint))

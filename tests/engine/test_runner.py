@@ -91,6 +91,24 @@ def test_freed_memory_is_kept_only_for_a_config_that_asks(project, tmp_path, is_
     assert keeping.return_value.__enter__.called == is_wanted
 
 
+@pytest.mark.parametrize('has_other_layer', [True, False])
+def test_starting_weights_with_other_layers_draw_a_warning(
+    project, unbroken, tmp_path, capsys, has_other_layer
+):
+    weights = read(unbroken[0] / 'model.pth')['state_dict']
+    bias = weights.pop('bbox_head.retina_reg.bias')
+    if has_other_layer:
+        weights['bbox_head.other.bias'] = bias
+    torch.save(weights, tmp_path / 'start.pth')
+
+    assert (
+        project.train(tmp_path / 'run', '--epochs', 1, '--load-from', tmp_path / 'start.pth') == 0
+    )
+
+    printed = ''.join(capsys.readouterr())
+    assert ('holds another network than the config' in printed) == has_other_layer
+
+
 def test_without_validation_the_last_weights_are_kept(project, tmp_path):
     off = ('val_cfg=None', 'val_dataloader=None', 'val_evaluator=None')
     assert project.train(tmp_path, '--epochs', 1, *off) == 0
