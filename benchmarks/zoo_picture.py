@@ -49,7 +49,7 @@ def main() -> None:
     axes.set_xscale('log')
     axes.set_xticks(TIME_TICKS, [f'{tick}x' for tick in TIME_TICKS])
     axes.minorticks_off()
-    axes.margins(x=0.12, y=0.1)
+    axes.margins(x=0.16, y=0.1)
     axes.set_xlabel("Time for an image on 2 cores, as a multiple of YOLOv8n's")
     axes.set_ylabel("AP on Aquarium's validation images")
     axes.grid(alpha=0.3)

@@ -1,4 +1,4 @@
-# The photo recipe on DINOv2-S, reading each image in overlapping windows.
+# The default of release 0.3: DINOv2-S, reading each image in overlapping windows.
 _base_ = './retinanet_r18_fpn_focal_photo.py'
 
 model = dict(

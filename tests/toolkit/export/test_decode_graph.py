@@ -1,10 +1,12 @@
+import onnxruntime
 import pytest
 import torch
 from mmdet.models import RetinaHead
 from mmdet.models.task_modules import AnchorGenerator, DeltaXYWHBBoxCoder
 from mmengine import ConfigDict
 
-from retina_plugin.toolkit.export.decode_graph import NO_LABEL, TopCandidates
+from retina_plugin.toolkit.export.decode_graph import NO_LABEL, TOP_K, TopCandidates
+from retina_plugin.toolkit.export.tracing import trace
 
 
 @pytest.mark.parametrize('seed', range(3))
@@ -35,3 +37,26 @@ def test_equals_stock_decoding(seed):
         torch.testing.assert_close(scores[image, :50], expected.scores)
         assert labels[image].tolist() == expected.labels.tolist() + [NO_LABEL] * 10
     assert not scores[:, 50:].any() and not boxes[:, 50:].any()
+
+
+class PixelsAsLogits(torch.nn.Module):
+    def __init__(self, per_level):
+        super().__init__()
+        anchors = [torch.tensor([[0, 0, 8, 8]])]
+        self.decode = TopCandidates(anchors, [(8, 8)], [0] * 4, [1] * 4, 3, per_level)
+
+    def forward(self, images):
+        deltas = torch.zeros(1, 4, *images.shape[2:])
+        return self.decode([images], [deltas]).scores
+
+
+def test_the_exported_scores_never_rise_though_the_runtimes_sigmoid_is_rough():
+    """The passes of NMS rely on it."""
+    logits = torch.linspace(-16, -12, 3 * 64 * 64).reshape(1, 3, 64, 64)
+    file = trace(PixelsAsLogits(per_level=2 * TOP_K), ['scores'], (64, 64))
+
+    (scores,) = onnxruntime.InferenceSession(file).run(None, dict(images=logits.numpy()))
+
+    assert (scores[0, 1:] <= scores[0, :-1]).all()
+    expected = logits.flatten().flip(0)[: 2 * TOP_K].sigmoid()
+    assert scores[0] == pytest.approx(expected.numpy(), abs=3e-7)
